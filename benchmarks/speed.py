@@ -1,0 +1,129 @@
+"""Time the bare emulator, our training and today's baseline side by side. Run it on a quiet machine.
+
+python benchmarks/speed.py
+"""
+
+import json
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import psutil
+import tyro
+
+ROOT = Path(__file__).parent.parent
+sys.path.insert(0, str(ROOT))
+import tracker  # noqa: E402
+
+
+@dataclass
+class Args:
+    games: tuple[str, ...] = ("Pong", "Boxing")
+    parts: tuple[Literal["training", "detector", "pixels"], ...] = ("training", "detector", "pixels")
+    steps: int = 200_000
+    """agent steps in each of our training runs"""
+    out: Path | None = None
+    """a JSON file for the figures"""
+
+
+def bare(game: str, steps: int) -> float:
+    """Steps a second of one emulator under random actions, with nothing read from it."""
+    ale = tracker.make_emulator(game, 0)
+    actions = ale.getMinimalActionSet()
+    moves = [actions[i] for i in np.random.default_rng(0).integers(len(actions), size=steps)]
+    start = time.perf_counter()
+    for action in moves:
+        ale.act(action)
+        if ale.game_over():
+            ale.reset_game()
+    return steps / (time.perf_counter() - start)
+
+
+def ours(game: str, steps: int, *flags: str) -> dict[str, float]:
+    """ppo_scobot.py as a user runs it: its steps a second after start-up, and the peak memory of all its processes."""
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    with tempfile.TemporaryDirectory() as out:
+        command = [sys.executable, str(ROOT / "ppo_scobot.py"), "--game", game, "--out", out, *flags]
+        command += ["--total-timesteps", str(steps), "--eval-episodes", "0", "--num-states", "0"]
+        process, peak = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL), 0
+        while process.poll() is None:
+            try:
+                peak = max(peak, sum(each.memory_info().rss for each in [process, *process.children()]))
+            except psutil.NoSuchProcess:
+                break
+            time.sleep(1)
+        if process.wait():
+            raise RuntimeError(f"{' '.join(command)} failed")
+        first, *_, last = EventAccumulator(out).Reload().Scalars("charts/SPS")
+    return {"steps/s": (last.step - first.step) / (last.wall_time - first.wall_time), "MB": peak / 2**20}
+
+
+def ocatari_env(game: str) -> Any:
+    import gymnasium as gym
+    from ocatari.core import OCAtari
+
+    return gym.wrappers.FlattenObservation(OCAtari(f"ALE/{game}-v5", create_buffer_stacks=[]))
+
+
+def baseline(game: str) -> float:
+    """stable-baselines3 on OCAtari with the paper's settings: one whole batch and its update, after start-up."""
+    import torch
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
+
+    torch.set_num_threads(1)  # faster than its default here
+    makers: list[Callable[[], Any]] = [partial(ocatari_env, game)] * 8
+    envs = VecNormalize(SubprocVecEnv(makers), norm_reward=False)
+    settings: dict[str, Any] = dict(n_steps=2048, batch_size=256, n_epochs=3, clip_range=0.1, vf_coef=1, ent_coef=0.01)
+    model = PPO("MlpPolicy", envs, 1e-3, policy_kwargs={"activation_fn": torch.nn.ReLU}, device="cpu", **settings)
+    start = time.perf_counter()
+    model.learn(8 * 2048)
+    seconds = time.perf_counter() - start
+    envs.close()
+    return model.num_timesteps / seconds
+
+
+def detecting(game: str) -> float:
+    """Seconds to detect and classify a frame on one core, in batches of a worker's size."""
+    source = tracker.PixelObjects(game, ROOT / "pretrained" / game)
+    batches = tracker.labelled_frames(None, game, 128, 0)["frames"].reshape(4, 32, 210, 160, 3)
+    start = time.perf_counter()
+    for frames in [*batches] * 40:
+        source.in_frames(frames)
+    return (time.perf_counter() - start) / (40 * 128)
+
+
+def main(args: Args) -> None:
+    cores, figures = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, {}
+    for game in args.games:
+        with multiprocessing.Pool(cores) as pool:
+            limit = sum(pool.starmap(bare, [(game, 20_000)] * cores))
+        row, flags = {"bare emulator, steps/s": limit}, ["--pruned"] * (game == "Pong")
+        if "training" in args.parts:
+            row |= {f"ours, {unit}": value for unit, value in ours(game, args.steps, *flags).items()}
+            row["ours, % of the emulator"] = 100 * row["ours, steps/s"] / limit
+            row["stable-baselines3, steps/s"] = baseline(game)
+        if "detector" in args.parts:
+            row["detector, ms a frame"] = 1000 * (seconds := detecting(game))
+            row["detector, in emulator steps"] = seconds * bare(game, 5000)
+        if "pixels" in args.parts:
+            timed = ours(game, args.steps // 4, *flags, "--detector", str(ROOT / "pretrained" / game))
+            row |= {f"ours from pixels, {unit}": value for unit, value in timed.items()}
+        print(f"{game}, on {cores} cores", *(f"  {name:32}{value:10.2f}" for name, value in row.items()), sep="\n")
+        figures[game] = row
+    if args.out:
+        args.out.write_text(json.dumps(figures, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main(tyro.cli(Args))

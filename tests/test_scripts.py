@@ -1,0 +1,45 @@
+"""Each script runs from an empty folder, with just the siblings that its header names."""
+
+import ast
+import re
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from conftest import PRETRAINED, ROOT, TINY_PPO, results, run
+
+ARGUMENTS = {
+    "tracker.py": ["--steps", 30],
+    "relations.py": ["--game", "ALE/Boxing-v5", "--pruned"],
+    "ppo_scobot.py": [*TINY_PPO, "--total-timesteps", 128, "--detector", PRETRAINED / "Pong"],
+    "play.py": ["--policy", PRETRAINED / "Boxing/agent.pt", "--episodes", 1],
+    "space_moc.py": ["--sequences", 8, "--steps", 2],
+    "kmeans_classifier.py": ["--detector", "my detector", "--num-frames", 30],
+    "eval_detector.py": ["--detector", PRETRAINED / "Pong", "--num-frames", 30],
+    "eclaire.py": ["--network", "network.pt", "--states", "states.npy"],
+    "nsrl_blocks.py": ["--load", PRETRAINED / "blocks/ON-chains.pt", "--start", "a,c,d/b,e"],
+}
+
+
+@pytest.mark.parametrize("script", sorted(path.name for path in ROOT.glob("*.py")))
+def test_it_runs_alone(script, tmp_path):
+    header = ast.get_docstring(ast.parse((ROOT / script).read_text("utf-8")))
+    siblings = re.findall(r"\w+\.py", re.search(r"Needs .*", header)[0])
+    assert set(siblings) <= {"tracker.py", "relations.py"}
+    for name in script, *siblings:
+        shutil.copy(ROOT / name, tmp_path)
+    (tmp_path / "my detector").mkdir()
+    shutil.copy(PRETRAINED / "Pong/detector.onnx", tmp_path / "my detector")
+    torch.save(torch.nn.Sequential(torch.nn.Linear(2, 2)).state_dict(), tmp_path / "network.pt")
+    np.save(tmp_path / "states.npy", np.random.default_rng(0).normal(size=(200, 2)))
+
+    done = run(script, *ARGUMENTS[script], "--out", "my run", cwd=tmp_path, folder=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.splitlines()[-1].startswith("Next: ")
+    assert {"args", "versions"} <= set(results(tmp_path / "my run"))
+
+
+def test_an_error_is_one_line_and_a_failure(tmp_path):
+    done = run("play.py", "--game", "Pnog", cwd=tmp_path)
+    assert done.returncode == 1 and re.fullmatch(r"error: .*nearest are Pong.*\n", done.stderr)
