@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 import tyro
-from PIL import Image, ImageDraw
+from PIL import ImageDraw
 
 import relations
 import tracker
@@ -178,7 +178,7 @@ class Rules:
 
     def text(self, i: int, game: str, features: np.ndarray | None = None) -> list[str]:
         """Rule i as lines of IF/THEN. Given a state, each feature is followed by its value."""
-        lines = []
+        lines: list[str] = []
         for terms, op, value in self.rules[i]:
             total = ""
             for name, weight in terms.items():

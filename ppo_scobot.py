@@ -51,7 +51,7 @@ class Args:
     workers: int | None = None
     """processes that run emulators (default: one a core); the result does not depend on it"""
 
-    total_timesteps: int = 2_000_000
+    total_timesteps: int = 3_000_000
     """agent steps, of four frames each"""
     hidden_layers: int = 2
     """ReLU layers of 64 units in the actor: 1 or 2"""
@@ -71,17 +71,17 @@ class Args:
     """the discount"""
     gae_lambda: float = 0.9
     """how far advantages trust rewards over the critic"""
-    clip_coef: float = 0.2
+    clip_coef: float = 0.3
     """how far an update may change an action's probability, as a fraction"""
     anneal_clip: bool = False
     """let the clip range fall linearly to 0"""
-    ent_coef: float = 0.01
+    ent_coef: float = 0.02
     """the weight of the entropy bonus"""
     anneal_entropy: bool = True
     """let the entropy bonus fall linearly to 0"""
     norm_reward: bool = True
-    """divide rewards by the spread of discounted returns, so that one setting suits every game"""
-    loss_aversion: float = 4.0
+    """learn from the sign of rewards, over the spread of discounted returns, so that one setting suits every game"""
+    loss_aversion: float = 5.0
     """by the end of training, a negative reward counts this many times over"""
     soap: bool = True
     """optimise with SOAP, which needs fewer steps than Adam"""
@@ -97,6 +97,10 @@ PAPER: dict[str, Any] = dict(
     learning_rate=1e-3, gamma=0.99, gae_lambda=0.95, clip_coef=0.1, anneal_clip=True, ent_coef=0.01,
     anneal_entropy=False, norm_reward=False, soap=False, loss_aversion=1.0,
 )  # fmt: skip
+# A punch pays at once, so Boxing learns faster with a shorter horizon, and its 18 actions take more exploring.
+BOXING: dict[str, Any] = dict(
+    total_timesteps=1_500_000, gamma=0.98, gae_lambda=0.8, ent_coef=0.04, num_steps=32, minibatch_size=512
+)
 FORMAT = 1
 CLIP = 10.0  # standardised features stay within this many standard deviations
 SAVE_SECONDS = 10
@@ -111,7 +115,7 @@ def mlp(inputs: int, hidden: list[int], outputs: int, output_gain: float) -> nn.
         layer = nn.Linear(size, next_size)
         nn.init.orthogonal_(layer.weight, 2**0.5 if len(layers) < 2 * len(hidden) else output_gain)
         nn.init.zeros_(layer.bias)
-        layers += [layer, nn.ReLU()]
+        layers += [layer, nn.ReLU(inplace=True)]
     return nn.Sequential(*layers[:-1])
 
 
@@ -146,9 +150,12 @@ class Agent(nn.Module):
         self.actor = mlp(features, [64] * args.hidden_layers, actions, 0.01)  # starts out choosing uniformly
         self.critic = mlp(features, [args.critic_width] * args.hidden_layers, 1, 1.0)
 
-    @torch.no_grad()
+    @torch.inference_mode()
+    def logits(self, features: np.ndarray) -> np.ndarray:
+        return self.actor(self.normaliser(torch.from_numpy(features))).numpy()
+
     def greedy(self, features: np.ndarray) -> np.ndarray:
-        return self.actor(self.normaliser(torch.from_numpy(features))).argmax(-1).numpy()
+        return self.logits(features).argmax(-1)
 
 
 # ---- The mathematics ----
@@ -289,7 +296,7 @@ def train(args: Args, focus: relations.Focus, out: Path, resumed: dict[str, Any]
         optimizer.load_state_dict(resumed["optimizer"])
 
     shape = args.num_steps, args.num_envs
-    obs, final_obs = torch.zeros(2, *shape, len(focus.features))
+    obs, final_obs = np.zeros((2, *shape, len(focus.features)), np.float32)
     actions, rewards, discounted = np.zeros(shape, np.int64), np.zeros(shape), np.zeros(shape)
     terminated, truncated = np.zeros((2, *shape), bool)
     episode_return, episode_length, running_return = np.zeros((3, args.num_envs))
@@ -308,13 +315,12 @@ def train(args: Args, focus: relations.Focus, out: Path, resumed: dict[str, Any]
                 # Play a batch.
                 noise = rng.gumbel(size=(*shape, len(focus.actions)))  # argmax(logits + noise) samples the softmax
                 for t in range(args.num_steps):
-                    obs[t] = torch.from_numpy(next_obs)
-                    with torch.no_grad():
-                        actions[t] = (agent.actor(agent.normaliser(obs[t])).numpy() + noise[t]).argmax(-1)
-                    next_obs, rewards[t], terminated[t], truncated[t], info = envs.step(actions[t])
-                    final_obs[t] = torch.from_numpy(info["final_obs"])
+                    obs[t], actions[t] = next_obs, (agent.logits(next_obs) + noise[t]).argmax(-1)
+                    next_obs, points, terminated[t], truncated[t], info = envs.step(actions[t])
+                    final_obs[t] = info["final_obs"]
+                    rewards[t] = np.sign(points) if args.norm_reward else points
                     discounted[t] = running_return = args.gamma * running_return + rewards[t]
-                    episode_return += rewards[t]
+                    episode_return += points
                     episode_length += 1
                     for i in np.flatnonzero(terminated[t] | truncated[t]):
                         recent.append(episode_return[i])
@@ -324,14 +330,14 @@ def train(args: Args, focus: relations.Focus, out: Path, resumed: dict[str, Any]
 
                 # Judge each action against the critic's expectation.
                 with torch.no_grad():
-                    chosen = torch.from_numpy(actions)
-                    logprobs = agent.actor(agent.normaliser(obs)).log_softmax(-1).gather(2, chosen[..., None])[..., 0]
-                    agent.normaliser.update(obs)  # after the line above, which must see what the actor saw
+                    seen, final, chosen = map(torch.from_numpy, (obs, final_obs, actions))
+                    logprobs = agent.actor(agent.normaliser(seen)).log_softmax(-1).gather(2, chosen[..., None])[..., 0]
+                    agent.normaliser.update(seen)  # after the line above, which must see what the actor saw
                     if args.norm_reward:
                         agent.return_moments.update(torch.from_numpy(discounted))
-                    inputs = agent.normaliser(obs)
+                    inputs = agent.normaliser(seen)
                     values = agent.critic(inputs)[..., 0].numpy()
-                    next_values = agent.critic(agent.normaliser(final_obs))[..., 0].numpy()
+                    next_values = agent.critic(agent.normaliser(final))[..., 0].numpy()
                 aversion = 1 + (args.loss_aversion - 1) * steps / args.total_timesteps
                 scaled = np.where(rewards < 0, aversion * rewards, rewards) / agent.return_moments.std.item()
                 advantages = gae(scaled, values, next_values, terminated, truncated, args.gamma, args.gae_lambda)
@@ -373,10 +379,11 @@ def collect_states(agent: Agent, focus: relations.Focus, args: Args) -> np.ndarr
 
 
 def parse_args() -> tuple[Args, dict[str, Any] | None]:
-    """The arguments, and the checkpoint to resume. --paper and --resume change the defaults; given flags still win."""
+    """The arguments, and the checkpoint to resume. Whatever changes the defaults, given flags still win."""
     args = tyro.cli(Args)
     if not args.resume:
-        return tyro.cli(Args, default=Args(**PAPER)) if args.paper else args, None
+        defaults = PAPER if args.paper else BOXING if relations.tracker.game_name(args.game) == "Boxing" else {}
+        return tyro.cli(Args, default=Args(**defaults)), None
     if not args.out:
         raise ValueError("--resume needs --out, the folder of the run to continue")
     checkpoint = load(args.out / "agent.pt")

@@ -8,8 +8,8 @@
 Needs tracker.py.
 
 Departures from the paper: the trajectory is bounded; velocity points forwards; a colour's index is that of the
-nearest CSS colour in RGB. Unless `paper` is set, we add the previous action, presence, the sign of each velocity
-and a trajectory that bounces off the walls, and leave out features that are constant or repeat another.
+nearest CSS colour in RGB. Unless `paper` is set, we add recent actions and rewards, presence, the sign of each
+velocity and a trajectory that bounces off the walls, and leave out colours and features that repeat others.
 """
 
 import contextlib
@@ -64,8 +64,7 @@ class Args:
 class Scene(NamedTuple):
     """What a relation may know besides its objects."""
 
-    joystick: np.ndarray  # the previous action as right, down and fire: [3, games, 1]
-    held: np.ndarray  # for how many steps, up to 8, the fire button has been as it is now: [games, 1]
+    past: np.ndarray  # the latest steps, newest first, as joystick right, down, fire, and reward: [5, 4, games, 1]
     walls: tuple[float, float]  # the least and greatest y of something that bounces
 
 
@@ -87,11 +86,15 @@ def line_dy(s: Scene, a: Objects, b: Objects) -> np.ndarray:
     return np.clip(b.y + (a.x - b.x) * slope(b) - a.y, -210, 210)
 
 
+def steps_to_meet(a: Objects, b: Objects) -> np.ndarray:
+    """Steps until b draws level with a in x, or 0 unless it is approaching."""
+    return np.where(np.abs(b.vx) > 0.5, (a.x - b.x) / nonzero(b.vx), 0).clip(min=0)
+
+
 def bounce_dy(s: Scene, a: Objects, b: Objects) -> np.ndarray:
     """How far a must move down to meet b, which bounces off the walls. Just `dy` unless b is approaching."""
-    steps = np.where(np.abs(b.vx) > 0.5, (a.x - b.x) / nonzero(b.vx), 0).clip(min=0)
     top, bottom = s.walls
-    unfolded = (b.y + steps * b.vy - top) % (2 * (bottom - top))  # there and back again is one period
+    unfolded = (b.y + steps_to_meet(a, b) * b.vy - top) % (2 * (bottom - top))  # there and back again is one period
     return bottom - np.abs(unfolded - (bottom - top)) - a.y
 
 
@@ -108,7 +111,8 @@ def sign(velocity: np.ndarray) -> np.ndarray:
     return np.sign(velocity) * (np.abs(velocity) > 0.4)  # a detector's jitter is not motion
 
 
-# To add a relation, add a line: a function of the scene and up to two objects. The paper's symbols are on the right.
+# To add a relation, add a line: a function of the scene s, and of objects a and b if it needs them.
+# The paper's symbols are on the right.
 RELATIONS: dict[str, Callable[..., np.ndarray]] = {
     "x": lambda s, a: a.x,  # P
     "y": lambda s, a: a.y,
@@ -132,17 +136,21 @@ RELATIONS: dict[str, Callable[..., np.ndarray]] = {
     "vy": lambda s, a: a.vy,
     "colour": colour,  # COL
     # Ours. Sticky actions repeat the previous action, which makes it part of the state.
-    "joy_x": lambda s: s.joystick[0],
-    "joy_y": lambda s: s.joystick[1],
-    "joy_fire": lambda s: s.joystick[2],
-    "joy_held": lambda s: s.held,  # tells how far a punch has got, which no box shows
+    "joy_x": lambda s: s.past[0, 0],
+    "joy_y": lambda s: s.past[0, 1],
+    "joy_fire": lambda s: s.past[0, 2],
+    # No box shows how far a punch has got, or that a boxer is stunned. What happened a few steps ago does.
+    **{f"fire_{n}_ago": lambda s, n=n: s.past[n - 1, 2] for n in (2, 3, 4)},
+    **{f"reward_{n}_ago": lambda s, n=n: np.sign(s.past[n - 1, 3]) for n in (1, 2, 3, 4, 5)},
     "present": lambda s, a: a.present,
     "sign_vx": lambda s, a: sign(a.vx),
     "sign_vy": lambda s, a: sign(a.vy),
-    "bounce_dy": bounce_dy,
+    # Tight bounds keep the last few pixels and steps, which decide a rally, from drowning in standardisation.
+    "bounce_dy": lambda s, a, b: bounce_dy(s, a, b).clip(-32, 32),
+    "meet_in": lambda s, a, b: steps_to_meet(a, b).clip(max=8),
 }
-OURS = ["joy_x", "joy_y", "joy_fire", "joy_held", "present", "vx", "vy", "sign_vx", "sign_vy", "bounce_dy"]
 PAPER = list(RELATIONS)[: list(RELATIONS).index("joy_x")]
+OURS = ["vx", "vy", *list(RELATIONS)[len(PAPER) :]]
 REDUNDANT = ["now_x", "now_y", "prev_x", "prev_y", "red", "green", "blue", "colour"]
 HISTORY = "x y now_x now_y prev_x prev_y"
 
@@ -202,7 +210,7 @@ class Focus:
 
 
 def arity(relation: str) -> int:
-    return len(inspect.signature(RELATIONS[relation]).parameters) - 1
+    return len({"a", "b"} & set(inspect.signature(RELATIONS[relation]).parameters))
 
 
 def parse(feature: str, objects: list[str]) -> tuple[str, list[str]]:
@@ -221,8 +229,9 @@ def spell(relation: str, arguments: Any) -> str:
 def expand(relations: list[str], objects: list[str], pairs: list[tuple[str, str]], known: list[str]) -> list[str]:
     """Feature names, each once. A bare relation is applied to each of `objects`, or to each of `pairs`."""
     features = []
+    choices: list[list[Any]] = [[()], [(each,) for each in objects], pairs]
     for relation, arguments in (parse(each, known) for each in relations):
-        every: list[Any] = [[()], [(each,) for each in objects], pairs][arity(relation)]
+        every = choices[arity(relation)]
         if not (arguments or every):
             raise ValueError(f"a bare {relation} needs `objects` to list at least {arity(relation)}")
         features += [spell(relation, each) for each in ([arguments] if arguments else every)]
@@ -299,16 +308,22 @@ class FeatureGames:
         buttons = ale_py.Action.__members__
         self.actions = [buttons[choose(name, buttons, "action")] for name in focus.actions]
         self.joysticks = np.array([joystick(name) for name in focus.actions], np.float32).T  # [3, actions]
-        self.scene = Scene(np.zeros((3, count, 1)), np.zeros((count, 1)), WALLS.get(focus.game, (0, 210)))
+        self.scene = Scene(np.zeros((5, 4, count, 1)), WALLS.get(focus.game, (0, 210)))
         self.shape = count, len(focus.features)
         # Group the features by relation, so that each function runs once a step, on all of its objects together.
         groups: dict[str, list[list[int]]] = {}
+        self.needs = np.full((2, len(focus.features)), -1)  # each feature's objects; -1 for none
         for column, feature in enumerate(focus.features):
             relation, arguments = parse(feature, self.names)
             if len(arguments) != arity(relation):
                 raise ValueError(f"{feature}: {relation} takes {arity(relation)} object(s)")
-            groups.setdefault(relation, []).append([column, *map(self.names.index, arguments)])
-        self.groups = [(RELATIONS[relation], *np.array(rows).T) for relation, rows in groups.items()]
+            self.needs[: len(arguments), column] = slots = [self.names.index(each) for each in arguments]
+            groups.setdefault(relation, []).append([column, *slots])
+        self.groups = []
+        for relation, rows in groups.items():
+            columns, *slots_by_argument = zip(*rows, strict=True)
+            self.groups.append((RELATIONS[relation], np.array(columns), slots_by_argument))
+        self.selections = {slots: np.array(slots) for _, _, each in self.groups for slots in each}
 
     def objects(self) -> np.ndarray:
         """The tracks [13, games, objects], renumbered within each class by distance to the player, who is first."""
@@ -320,26 +335,22 @@ class FeatureGames:
 
     def features(self) -> np.ndarray:
         table, features = self.objects(), np.empty(self.shape, np.float32)
-        for function, columns, *slots in self.groups:
-            arguments = [Objects(*table.take(each, axis=2)) for each in slots]
-            value = function(self.scene, *arguments)
-            for each in arguments:
-                value = value * each.present  # whatever depends on an absent object is 0
-            features[:, columns] = value
-        return features
+        selected = {slots: Objects(*table.take(index, axis=2)) for slots, index in self.selections.items()}
+        for function, columns, arguments in self.groups:
+            features[:, columns] = function(self.scene, *map(selected.get, arguments))
+        present = np.hstack([Objects(*table).present, np.ones((len(features), 1), np.float32)])
+        return features * present[:, self.needs[0]] * present[:, self.needs[1]]  # what needs an absent object is 0
 
     def reset(self, games: list[int], seeds: list[int] | None = None) -> np.ndarray:
         self.games.reset(games, seeds)
-        self.scene.joystick[:, games] = self.scene.held[games] = 0
+        self.scene.past[:, :, games] = 0
         return self.features()
 
     def step(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Features, and reward, terminated and truncated as [3, games]. An action of -1 leaves its game paused."""
         outcome = self.games.step({i: self.actions[a] for i, a in enumerate(actions.tolist()) if a >= 0})
-        (joystick, held, _), playing = self.scene, actions >= 0
-        now = self.joysticks[:, actions[playing], None]
-        held[playing] = np.minimum(held[playing] * (now[2] == joystick[2, playing]) + 1, 8)
-        joystick[:, playing] = now
+        latest = np.vstack([self.joysticks[:, actions], outcome[0]])[None, :, :, None]
+        np.copyto(self.scene.past, np.concatenate([latest, self.scene.past[:-1]]), where=actions[:, None] >= 0)
         return self.features(), outcome
 
     def seed(self, seeds: np.ndarray) -> np.ndarray:
@@ -364,7 +375,7 @@ def spaces(focus: Focus) -> tuple[gym.spaces.Box, gym.spaces.Discrete]:
 class Env(gym.Env):
     """One game."""
 
-    metadata = {"render_modes": ["rgb_array"], "render_fps": 15}  # noqa: RUF012
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 15}
 
     def __init__(self, focus: Focus, render_mode: str | None = None) -> None:
         self.focus, self.render_mode, self.batch = focus, render_mode, FeatureGames(focus, 1)
@@ -414,7 +425,7 @@ class VectorEnv(gym.vector.VectorEnv):
     An action of -1 leaves its game paused. No result depends on the number of workers.
     """
 
-    metadata = {"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP}  # noqa: RUF012
+    metadata = {"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP}
 
     def __init__(self, focus: Focus, num_envs: int, workers: int | None = None) -> None:
         self.focus, self.num_envs = focus, num_envs

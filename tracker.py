@@ -77,7 +77,7 @@ def make_emulator(game: str, seed: int) -> ale_py.ALEInterface:
     ale.setInt("frame_skip", 4)
     ale.setFloat("repeat_action_probability", 0.25)
     ale.setInt("max_num_frames_per_episode", 108_000)
-    ale.loadROM(ale_py.roms.get_rom_path(gym.spec(f"ALE/{game}-v5").kwargs["game"]))
+    ale.loadROM(str(ale_py.roms.get_rom_path(gym.spec(f"ALE/{game}-v5").kwargs["game"])))
     ale.reset_game()
     return ale
 
@@ -132,14 +132,14 @@ class RamObjects:
         for ale in emulators:
             if first_frame:
                 self.objects[ale] = self.decoder._init_objects_ram(False)
-            try:
-                self.decoder._detect_objects_ram(self.objects[ale], ale.getRAM().astype(int), False)  # uint8 wraps
+            try:  # as wide integers, because the decoders subtract and uint8 would wrap round
+                self.decoder._detect_objects_ram(self.objects[ale], ale.getRAM().astype(int), False)
             except Exception as error:  # a few decoders fail on rare screens, which should not end a long run
                 warnings.warn(f"OCAtari failed on a frame, so its objects are stale: {error!r}", stacklevel=1)
             rows = []
             for each in filter(None, self.objects[ale]):
-                orientation = getattr(each.orientation, "value", each.orientation) or 0  # an enum, a number or None
-                rows.append((*each.xywh, orientation, *each.rgb, self.index.get(each.category, -1)))
+                turn = each.orientation or 0  # None, a number or an enum
+                rows.append((*each.xywh, getattr(turn, "value", turn), *each.rgb, self.index.get(each.category, -1)))
             found.append(rows)
         most = max(1, *map(len, found))
         detections = np.array([rows + [(-1,) * 9] * (most - len(rows)) for rows in found], np.float32)
@@ -194,7 +194,7 @@ class PixelObjects:
             self.game, clusters = saved["game"], saved["clusters"]
             self.centroids = np.array([cluster["centroid"] for cluster in clusters], np.float32)  # [clusters, D]
             self.classes: dict[str, int] = {}
-            for cluster in sorted(clusters, key=lambda cluster: cluster["name"] != "Player"):
+            for cluster in sorted(clusters, key=lambda each: (each["name"] != "Player", str(each["name"]))):
                 if cluster["name"] is not None:  # a cluster without a name is ignored
                     self.classes[cluster["name"]] = max(self.classes.get(cluster["name"], 1), int(cluster["most"]))
             index = {name: i for i, name in enumerate(self.classes)}
@@ -325,7 +325,9 @@ def record_frames(
     game: str, ale: ale_py.ALEInterface, advance: Callable[[], bool], sequences: int, length: int, gap: int = 16
 ) -> dict[str, Any]:
     """The contents of a frames.npz. `advance` plays one step on `ale`, and says whether a new game began."""
-    ram, frames, truths, steps = RamObjects(game), [], [], 0
+    ram, steps = RamObjects(game), 0
+    frames: list[np.ndarray] = []
+    truths: list[np.ndarray] = []
     ram.detect([ale], first_frame=True)
     with tqdm(total=sequences * length, desc="frames") as bar:
         while len(frames) < sequences * length:

@@ -9,7 +9,7 @@ import relations
 from relations import RELATIONS, Focus, Scene, VectorEnv, make_env, make_focus
 from tracker import Objects
 
-SCENE = Scene(np.zeros((3, 1, 1)), np.zeros((1, 1)), (30, 190))
+SCENE = Scene(np.zeros((5, 4, 1, 1)), (30, 190))
 
 
 def thing(**values):
@@ -21,7 +21,7 @@ def thing(**values):
     dict(
         dx=-40, dy=30, distance=50, mid_x=120, mid_y=115,
         line_dy=30 + 40 * 2, line_dx=-40 - 30 / 2,  # the slope is 8 / (4.1 - 0.1)
-        bounce_dy=2 * 190 - (130 + 8 * 40 / 4.1) - 100,
+        bounce_dy=32, meet_in=8,  # at their bounds
     ).items(),
 )  # fmt: skip
 def test_pair_relations_by_hand(name, expected):
@@ -67,7 +67,8 @@ def test_every_relation_is_bounded():
 
 @pytest.mark.parametrize(
     "game, pruned, count",
-    [("Pong", 0, 90), ("Pong", 1, 25), ("Boxing", 0, 46), ("Boxing", 1, 8), ("Skiing", 1, 29), ("Freeway", 1, 43), ("Bowling", 1, 54)],
+    [("Pong", 0, 90), ("Pong", 1, 25), ("Boxing", 0, 46), ("Boxing", 1, 8),
+     ("Skiing", 1, 29), ("Freeway", 1, 43), ("Bowling", 1, 54)],
 )  # fmt: skip
 def test_the_papers_feature_counts(game, pruned, count):
     assert len(set(make_focus(game, pruned, paper=True).features)) == count
@@ -90,9 +91,9 @@ def test_objects_are_numbered_by_distance_and_absent_ones_are_zero():
 
 
 def test_the_previous_action_is_a_feature():
-    env = relations.Env(Focus("Boxing", ["joy_x", "joy_y", "joy_fire", "joy_held"], ["UPLEFTFIRE", "RIGHT"]))
+    env = relations.Env(Focus("Boxing", ["joy_x", "joy_y", "joy_fire", "fire_2_ago"], ["UPLEFTFIRE", "RIGHT"]))
     env.reset(seed=0)
-    assert [env.step(each)[0].tolist() for each in (0, 0, 1)] == [[-1, -1, 1, 1], [-1, -1, 1, 2], [1, 0, 0, 1]]
+    assert [env.step(each)[0].tolist() for each in (0, 0, 1)] == [[-1, -1, 1, 0], [-1, -1, 1, 1], [1, 0, 0, 1]]
     assert not env.reset()[0].any()
 
 
