@@ -15,7 +15,6 @@ at zero. `chains` is not in the paper: it enumerates rules, which the paper avoi
 Below, Floor, All and GoalOn's inverse.
 """
 
-import heapq
 import itertools
 import json
 import math
@@ -94,7 +93,7 @@ FORMAT = 1
 GAMMA, GAE_LAMBDA, CLIP = 0.99, 0.95, 0.2
 HOPS = 4  # T, the longest chain
 ENTITIES = 8  # what the paper's networks can take: the floor and seven blocks
-MAX_BLOCKS = 200  # what `chains` is allowed
+MAX_BLOCKS = 100  # what `chains` is allowed
 # The paper's Table 2: each row's start, and NSRL's return from it.
 TABLE = {
     "UNSTACK": {"abcd": 0.939, "abdc": 0.939, "ba/cd": 0.960, "abcde": 0.919, "abcdef": 0.894, "abcdefg": 0.864},
@@ -117,7 +116,6 @@ def lettered(row: str) -> State:
     return arrange([ord(letter) - 96 for letter in column] for column in row.split("/"))
 
 
-@cache
 def move(state: State, x: int, y: int) -> State:
     """Move(x, y) works if x is clear and y is the floor or another clear block. Anything else wastes a step."""
     tops = [column[-1] for column in state]
@@ -139,20 +137,17 @@ def moves_needed(task: str, state: State) -> int:
 
 
 def successors(state: State) -> Iterator[State]:
-    return (move.__wrapped__(state, x[-1], y[-1]) for x in state for y in [(0,), *state])
+    return (move(state, x[-1], y[-1]) for x in state for y in [(0,), *state])
 
 
 def fewest_moves(task: str, start: State) -> int:
-    """The exact optimum, by A* search."""
-    frontier, seen = [(moves_needed(task, start), 0, start)], set()
-    while True:
-        _, back, state = heapq.heappop(frontier)  # of equally promising states, the deepest
-        if moves_needed(task, state) == 0:
-            return -back
-        if state not in seen:
-            seen.add(state)
-            for each in successors(state):
-                heapq.heappush(frontier, (1 - back + moves_needed(task, each), back - 1, each))
+    """The exact optimum, by iterative-deepening A* search."""
+
+    def solvable(state: State, moves: int) -> bool:
+        needed = moves_needed(task, state)
+        return needed == 0 or (needed <= moves and any(solvable(each, moves - 1) for each in successors(state)))
+
+    return next(moves for moves in itertools.count() if solvable(start, moves))
 
 
 def ground(task: str, state: State, entities: int) -> np.ndarray:
@@ -203,6 +198,12 @@ def all_states(blocks: int) -> list[State]:
     for _ in range(blocks):
         states |= {each for state in states for each in successors(state)}
     return sorted(states)
+
+
+def random_state(blocks: int, rng: np.random.Generator) -> State:
+    """The blocks shuffled into three to seven columns."""
+    cuts = rng.choice(range(1, blocks), rng.integers(2, 7), replace=False)
+    return arrange(np.split(rng.permutation(blocks) + 1, np.sort(cuts)))
 
 
 def training_starts(task: str, reasoner: str, any_start: bool) -> list[State]:
@@ -403,24 +404,27 @@ def train(args: Args, out: Path) -> nn.Module:
 
     torch.manual_seed(args.seed)
     rng, starts = np.random.default_rng(args.seed), training_starts(args.task, args.reasoner, args.any_start)
-    envs = [
-        BlocksWorld(args.task, starts, 5 if args.reasoner == "chains" else ENTITIES)
-        for _ in range(max(args.num_steps // 16, 1))
-    ]
-    inputs = [env.reset(seed=int(rng.integers(2**31)))[0].size for env in envs][0]  # noqa: RUF015
-    reasoner = (
-        Candidates(args.task)
-        if args.reasoner == "chains"
-        else Attention()
-        if args.reasoner == "attention"
-        else Mlp(inputs)
-    )
+    entities = 5 if args.reasoner == "chains" else ENTITIES
+    envs = [BlocksWorld(args.task, starts, entities) for _ in range(max(args.num_steps // 16, 1))]
+    for env in envs:
+        env.reset(seed=int(rng.integers(2**31)))
+    inputs = ground(args.task, starts[0], entities).size
+
+    reasoner: nn.Module
+    groups: list[tuple[Any, float]]  # parameters, and their learning rate
+    if args.reasoner == "attention":
+        reasoner = Attention()
+        transformers = [*reasoner.over_predicates.parameters(), *reasoner.over_paths.parameters()]
+        groups = [(transformers, args.learning_rate), (reasoner.head.parameters(), args.head_learning_rate)]
+    elif args.reasoner == "chains":
+        reasoner = Candidates(args.task)
+        groups = [(reasoner.parameters(), args.head_learning_rate)]
+    else:
+        reasoner = Mlp(inputs)
+        groups = [(reasoner.parameters(), args.small_learning_rate)]
     critic = nn.Sequential(nn.Flatten(), nn.Linear(inputs, 20), nn.ReLU(), nn.Linear(20, 1), nn.Flatten(0))
-    rates = {"over": args.learning_rate, "head": args.head_learning_rate, "weig": args.head_learning_rate}
-    groups: list[dict[str, Any]] = [
-        {"params": p, "lr": rates.get(name[:4], args.small_learning_rate)} for name, p in reasoner.named_parameters()
-    ]
-    optimizer = torch.optim.Adam([*groups, {"params": critic.parameters()}], args.small_learning_rate, fused=True)
+    groups.append((critic.parameters(), args.small_learning_rate))
+    optimizer = torch.optim.Adam([{"params": each, "lr": rate} for each, rate in groups], fused=True)
 
     steps = 0
     with SummaryWriter(str(out)) as writer, tqdm(total=args.total_timesteps, unit="move", mininterval=1) as bar:
@@ -545,27 +549,16 @@ def evaluate(agent: nn.Module, args: Args, out: Path) -> dict[str, Any]:
         rules = confident_rules(agent, matrices, args.max_rules)
         scores = log_policy(rules, matrices)
         best = (scores == scores.amax(1, keepdim=True)).float()  # a tie among k moves earns 1/k
-        figures["agreement"] = (
-            (best.gather(1, log_policy(agent, matrices).argmax(1)[:, None])[:, 0] / best.sum(1)).mean().item()
-        )
+        moves = log_policy(agent, matrices).argmax(1, keepdim=True)
+        figures["agreement"] = (best.gather(1, moves)[:, 0] / best.sum(1)).mean().item()
         print(f"These rules alone pick the network's move {figures['agreement']:.0%} of the time:")
     if isinstance(agent, Chains):
         figures["large"] = {}
         for blocks in 10, 20, 50:
-            starts = [
-                arrange(
-                    np.split(
-                        rng.permutation(blocks) + 1, np.sort(rng.choice(blocks, rng.integers(2, 7), replace=False))
-                    )
-                )
-                for _ in range(30)
-            ]
+            starts = [random_state(blocks, rng) for _ in range(30)]
             episodes = play(agent, [make_env(agent, args.task, start) for start in starts], None)
-            extra = [
-                len(each) - 1 - fewest_moves(args.task, start)
-                for start, each in zip(starts, episodes, strict=True)
-                if each[-1][2] == 1
-            ]
+            solved = [(start, len(each) - 1) for start, each in zip(starts, episodes, strict=True) if each[-1][2] == 1]
+            extra = [moves - fewest_moves(args.task, start) for start, moves in solved]
             figures["large"][blocks] = {"tried": len(starts), "solved": len(extra), "extra_moves": sum(extra)}
             print(f"{blocks} blocks at random: {len(extra)} of {len(starts)} solved, {sum(extra)} needless moves")
     if isinstance(rules, Chains):
@@ -637,6 +630,7 @@ def main(args: Args) -> None:
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # Windows pipes have no ← or ∧
     try:
         arguments = tyro.cli(Args)
         main(tyro.cli(Args, default=Args(**PAPER)) if arguments.paper else arguments)

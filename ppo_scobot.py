@@ -255,7 +255,7 @@ def save(
         "actor": agent.actor.state_dict(),
         "normaliser": {"mean": agent.normaliser.mean, "std": agent.normaliser.std, "clip": CLIP},
         "training": {  # only --resume reads this
-            "args": {name: value for name, value in asdict(args).items() if not isinstance(value, Path)},
+            "args": {name: str(value) if isinstance(value, Path) else value for name, value in asdict(args).items()},
             "agent": agent.state_dict(),
             "optimizer": optimizer.state_dict(),
             "steps": steps,
@@ -387,9 +387,11 @@ def parse_args() -> tuple[Args, dict[str, Any] | None]:
     if not args.out:
         raise ValueError("--resume needs --out, the folder of the run to continue")
     checkpoint = load(args.out / "agent.pt")
-    saved = Args(**checkpoint["training"]["args"] | {"resume": True, "workers": None})
+    settings = checkpoint["training"]["args"]
+    paths = {name: Path(settings[name]) for name in ("focus", "detector", "out") if settings.get(name)}
+    saved = Args(**settings | paths | {"workers": None})
     args = tyro.cli(Args, default=saved)
-    for name in "hidden_layers", "critic_width":
+    for name in "game", "pruned", "focus", "detector", "paper", "hidden_layers", "critic_width", "soap":
         if getattr(args, name) != getattr(saved, name):
             raise ValueError(f"{args.out} was trained with {name} = {getattr(saved, name)}, which cannot change")
     return args, checkpoint
@@ -397,8 +399,13 @@ def parse_args() -> tuple[Args, dict[str, Any] | None]:
 
 def main(args: Args, checkpoint: dict[str, Any] | None = None) -> None:
     batch_size = args.num_envs * args.num_steps
-    if min(args.num_envs, args.num_steps, args.update_epochs, args.critic_width, args.workers or 1) < 1:
-        raise ValueError("--num-envs, --num-steps, --update-epochs, --critic-width and --workers must be at least 1")
+    for name in "num_envs", "num_steps", "update_epochs", "hidden_layers", "critic_width", "learning_rate":
+        if not getattr(args, name) > 0:
+            raise ValueError(f"--{name.replace('_', '-')} must be positive")
+    if not (0 <= args.gamma <= 1 and 0 <= args.gae_lambda <= 1):
+        raise ValueError("--gamma and --gae-lambda must be between 0 and 1")
+    if min(args.seed, args.eval_episodes, args.num_states, args.workers or 0) < 0:
+        raise ValueError("--seed, --eval-episodes, --num-states and --workers cannot be negative")
     if args.total_timesteps < batch_size:
         raise ValueError(f"--total-timesteps must be at least one batch: --num-envs x --num-steps = {batch_size}")
     if not 2 <= args.minibatch_size <= batch_size:

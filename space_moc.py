@@ -10,9 +10,10 @@ and appearance; a mixture of components explains the background. MOC (Delfosse e
 are where the picture differs from its usual self, and an object's code persists from frame to frame.
 
 Departures from the paper. By default: a small network on the unresized frame; only the likeliest cells are decoded;
-hard clips are shown more often; cross-entropy and pixel losses for motion, which never quite switches off. With `--paper` too: the likelihood is
-estimated on sampled pixels; the background has no LSTM; layers are plain stacks with BatchNorm and ReLU, trained by
-Adam; motion boxes are split by colour; and duplicate boxes are merged. docs/space_moc.md gives the reasons.
+hard clips are shown more often, under a shifting grid; and motion is scored by cross-entropy and in pixels, and never
+quite switches off. With `--paper` too: the likelihood is estimated on sampled pixels; the background has no LSTM;
+layers are plain stacks with BatchNorm and ReLU, trained by Adam; motion boxes are split by colour; and duplicate
+boxes are merged. docs/space_moc.md has the details.
 """
 
 import json
@@ -333,13 +334,13 @@ class Space(nn.Module):
     def infer(self, frames: Tensor, moving: Tensor, glimpses: int, progress: float) -> dict[str, Tensor]:
         """Sample every latent. Only `glimpses` cells a frame get more than a presence: the moving and the likeliest."""
         posterior = self.cells(frames)
-        logits = 8.8 * posterior[:, 0].tanh()  # [N, cells]
+        logits = 8.8 * posterior[:, 0]  # [N, cells]. The paper's tanh would saturate, and never learn a rare object.
         p, prior = logits.sigmoid(), 0.1 + (1e-10 - 0.1) * progress
-        kl = (p * (p / prior).log() + (1 - p) * ((1 - p) / (1 - prior)).log()).sum()
+        kl = (p * (F.logsigmoid(logits) - math.log(prior)) + (1 - p) * (F.logsigmoid(-logits) - math.log1p(-prior))).sum()
 
         chosen = (2 * moving + p.detach() + 0.01 * torch.rand_like(p)).topk(glimpses).indices  # [N, K]
         logit, mean, raw_std = pick(posterior.mT, chosen).split([1, 5, 5], -1)
-        presence = ((8.8 * logit[..., 0].tanh() + torch.rand_like(logit[..., 0]).logit(1e-6)) / 2.5).sigmoid()
+        presence = ((8.8 * logit[..., 0] + torch.rand_like(logit[..., 0]).logit(1e-6)) / 2.5).sigmoid()
         scale, spread = -2 - 0.5 * progress, self.args.scale_prior_std
         latents, kl_where = sample(
             mean, raw_std, *mean.new_tensor([[0, 0, scale, scale, 0], [1, 1, spread, spread, 1]])
@@ -383,7 +384,7 @@ class Detector(nn.Module):
         posterior = self.model.cells(frames)
         logits, cells = posterior[:, 0].topk(self.candidates)  # the likeliest first
         boxes = self.model.boxes(cells, posterior[:, 1:5].gather(2, cells[:, None].expand(-1, 4, -1)).mT)
-        presence = merge_duplicates(boxes, (8.8 * logits.tanh()).sigmoid()) * in_region(boxes, self.game)
+        presence = merge_duplicates(boxes, (8.8 * logits).sigmoid()) * in_region(boxes, self.game)
         codes = self.model.encode(frames, boxes)[..., :CODE]
         return boxes, presence, F.normalize(codes, dim=-1)  # continuity trains angles, and k-means measures distances
 
@@ -463,7 +464,8 @@ def losses(
     p = z["logits"].sigmoid()
     if args.pixel_losses:  # squared error, through a sigmoid, hardly corrects a missed ball
         presence = F.binary_cross_entropy_with_logits(z["logits"], moving, reduction="sum")
-        where = 0.02 * (error.abs() * error.new_tensor([1, 1, 0.25, 0.25])).sum()
+        weighted = error * error.new_tensor([1, 1, 0.5, 0.5])  # centres matter more than sizes
+        where = 0.02 * F.smooth_l1_loss(weighted, torch.zeros_like(error), reduction="sum")
     else:
         presence, where = (p - moving).square().sum(), (error * normalised).square().sum()
     differs = (colours != background.flatten(0, 1)[pixels]).any(-1)
@@ -564,7 +566,7 @@ def train(
                 for group, rate in zip(optimizer.param_groups, (args.learning_rate, 1e-3), strict=True):
                     group["lr"] = rate * (1 - progress * args.anneal_lr)
                 model.jitter = tuple(rng.integers(-args.jitter, args.jitter + 1, 2).tolist())
-                odds = 0.1 + args.hard_examples * difficulty
+                odds = 0.1 + (args.hard_examples and args.moc) * difficulty
                 chosen = rng.choice(len(odds), args.batch_size, p=odds / odds.sum())
                 optimizer.zero_grad()
                 totals: dict[str, float] = {}

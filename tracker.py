@@ -196,6 +196,8 @@ class PixelObjects:
             self.classes: dict[str, int] = {}
             for cluster in sorted(clusters, key=lambda each: (each["name"] != "Player", str(each["name"]))):
                 if cluster["name"] is not None:  # a cluster without a name is ignored
+                    if not str.isidentifier(cluster["name"]):
+                        raise ValueError(f"the name {cluster['name']!r} must be one word, starting with a letter")
                     self.classes[cluster["name"]] = max(self.classes.get(cluster["name"], 1), int(cluster["most"]))
             index = {name: i for i, name in enumerate(self.classes)}
             self.looks = np.array([[0, *each["rgb"], index.get(each["name"], -1)] for each in clusters], np.float32)
@@ -369,6 +371,8 @@ def labelled_frames(path: Path | None, game: str | None, count: int, seed: int) 
                 raise ValueError(f"{path}: `classes` must be [sequences, length, objects], and `boxes` that by 4")
         if game and game_name(str(data.get("game", game))) != game:
             raise ValueError(f"{path} shows {data['game']}, not {game}")
+    elif not 1 <= count <= 50_000:
+        raise ValueError("--num-frames must be between 1 and 50000")
     elif game:
         ale, rng = make_emulator(game, seed), np.random.default_rng(seed)
         actions = ale.getMinimalActionSet()
