@@ -73,7 +73,7 @@ CSS_COLOURS = np.array([ImageColor.getrgb(name) for name in sorted(ImageColor.co
 
 
 def slope(b: Objects) -> np.ndarray:
-    return b.vy / (b.vx - 0.1)  # the paper's 0.1 keeps vertical motion finite
+    return b.vy / nonzero(b.vx - 0.1)  # the paper's 0.1 keeps vertical motion finite
 
 
 def line_dx(s: Scene, a: Objects, b: Objects) -> np.ndarray:

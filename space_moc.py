@@ -64,13 +64,13 @@ class Args:
 
     sequences: int = 4096
     """sequences of four frames to collect"""
-    steps: int = 3000
+    steps: int = 4000
     """gradient steps"""
     batch_size: int = 12
     """clips in each step"""
     clip_length: int = 2
     """consecutive frames in each clip"""
-    learning_rate: float = 3e-3
+    learning_rate: float = 6e-3
     """Adam's step size for the foreground"""
     anneal_lr: bool = True
     """let the step sizes fall linearly to 0"""
@@ -79,12 +79,12 @@ class Args:
     hard_examples: bool = True
     """show clips more often while the model gets them wrong: a ball touching a paddle is rare, and matters most"""
     jitter: int = 4
-    """the most pixels by which the grid is shifted in training"""
+    """the most pixels by which the grid is shifted up or down in training"""
     motion_floor: float = 0.1
     """the least weight that the schedule may give to motion"""
 
     image_size: tyro.conf.Suppress[tuple[int, int]] = (210, 160)
-    encoder: tyro.conf.Suppress[tuple] = ((16, 4, 4), (32, 4, 2), (32, 3, 1), (32, 3, 1))  # channels, kernel, stride
+    encoder: tyro.conf.Suppress[tuple] = ((16, 4, 4), (32, 4, 2), (32, 3, 1), (32, 3, 1), (64, 1, 1))  # channels, kernel, stride
     subcells: tyro.conf.Suppress[int] = 2
     glimpse_size: tyro.conf.Suppress[int] = 12
     glimpse_encoder: tyro.conf.Suppress[tuple] = ((64, 12, 12),)
@@ -275,7 +275,7 @@ class Space(nn.Module):
 
     def __init__(self, args: Args, background: np.ndarray) -> None:
         super().__init__()
-        self.args, self.jitter = args, (0, 0)
+        self.args, self.jitter = args, 0
         self.image_encoder = encoder(args.encoder)
         # For each cell: presence, then the means and spreads of shift (2), scale (2) and depth. One position of the
         # feature map speaks for several small cells, so that a ball and the paddle it touches are seldom in the same.
@@ -304,12 +304,12 @@ class Space(nn.Module):
 
     @property
     def centres(self) -> Tensor:
-        """In training, the grid slides about under the picture, so that one rare frame teaches many placements."""
-        return self.grid - self.grid.new_tensor(self.jitter) if self.training else self.grid
+        """In training, the grid slides up and down the picture, so that one rare frame teaches many placements."""
+        return self.grid - self.grid.new_tensor([0, self.jitter]) if self.training else self.grid
 
     def cells(self, frames: Tensor) -> Tensor:
         """Frames [N, 210, 160, 3] to each cell's posterior [N, 11, cells]."""
-        frames = frames.roll(self.jitter, (2, 1)) if self.training else frames
+        frames = frames.roll(self.jitter, 1) if self.training else frames
         images = frames.permute(0, 3, 1, 2).float()  # BatchNorm takes care of the scale
         if self.args.image_size != (HEIGHT, WIDTH):
             images = F.interpolate(images, self.args.image_size, mode="bilinear")
@@ -464,8 +464,7 @@ def losses(
     p = z["logits"].sigmoid()
     if args.pixel_losses:  # squared error, through a sigmoid, hardly corrects a missed ball
         presence = F.binary_cross_entropy_with_logits(z["logits"], moving, reduction="sum")
-        weighted = error * error.new_tensor([1, 1, 0.5, 0.5])  # centres matter more than sizes
-        where = 0.02 * F.smooth_l1_loss(weighted, torch.zeros_like(error), reduction="sum")
+        where = 0.04 * error.abs().sum(-1).sum((0, 1)) @ error.new_tensor([1, 0.1, 0.1, 0.1])  # its own cell counts most
     else:
         presence, where = (p - moving).square().sum(), (error * normalised).square().sum()
     differs = (colours != background.flatten(0, 1)[pixels]).any(-1)
@@ -565,7 +564,7 @@ def train(
                 progress = step / args.steps
                 for group, rate in zip(optimizer.param_groups, (args.learning_rate, 1e-3), strict=True):
                     group["lr"] = rate * (1 - progress * args.anneal_lr)
-                model.jitter = tuple(rng.integers(-args.jitter, args.jitter + 1, 2).tolist())
+                model.jitter = int(rng.integers(-args.jitter, args.jitter + 1))
                 odds = 0.1 + (args.hard_examples and args.moc) * difficulty
                 chosen = rng.choice(len(odds), args.batch_size, p=odds / odds.sum())
                 optimizer.zero_grad()
