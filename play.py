@@ -59,7 +59,7 @@ PAGE = 24  # the most rules that are shown at once
 
 def check_format(saved: dict[str, Any]) -> None:
     if saved["format"] != 1:
-        raise ValueError(f"it has format {saved['format']}, and this release reads format 1")
+        raise ValueError(f"it has format {saved['format']!r}, and this release reads format 1")
 
 
 # ---- A network ----

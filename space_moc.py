@@ -116,7 +116,7 @@ REGIONS = {"Boxing": (0.148, -1.0, 0.859), "Pong": (0.031, 0.164, 2.0)}
 
 def game_name(text: str) -> str:
     games = {name[4:-3].lower(): name[4:-3] for name in gym.registry if name.startswith("ALE/")}
-    name = text.lower().removeprefix("ale/").removesuffix("-v5").replace("_", "")
+    name = text.strip().lower().removeprefix("ale/").removesuffix("-v5").replace("_", "")
     if name not in games:
         nearest = ", ".join(games[each] for each in get_close_matches(name, games, cutoff=0))
         raise ValueError(f"unknown game {name!r}; the nearest are {nearest}")

@@ -66,7 +66,7 @@ def choose(name: str, known: Iterable[str], what: str) -> str:
 def game_name(text: str) -> str:
     """`pong` or `ALE/Pong-v5` as `Pong`."""
     games = [name[4:-3] for name in gym.registry if name.startswith("ALE/")]
-    return choose(text.lower().removeprefix("ale/").removesuffix("-v5").replace("_", ""), games, "game")
+    return choose(text.strip().lower().removeprefix("ale/").removesuffix("-v5").replace("_", ""), games, "game")
 
 
 def make_emulator(game: str, seed: int) -> ale_py.ALEInterface:
@@ -186,7 +186,7 @@ class PixelObjects:
         try:
             saved = json.loads(path.read_bytes())
             if saved["format"] != 1:
-                raise ValueError(f"it has format {saved['format']}, and this release reads format 1")
+                raise ValueError(f"it has format {saved['format']!r}, and this release reads format 1")
             if saved["detector_sha256"] != self.detector.sha256:
                 raise ValueError("it belongs to another detector; run kmeans_classifier.py again")
             if game and saved["game"] not in (game, None):

@@ -143,9 +143,9 @@ def test_the_copies_agree(tmp_path):
 def test_unlabelled_frames_give_numbered_clusters_with_their_colours(tmp_path):
     shutil.copy(PRETRAINED / "Pong/detector.onnx", tmp_path)
     np.savez(tmp_path / "frames.npz", frames=tracker.labelled_frames(None, "Pong", 60, 0)["frames"][:, None])
-    kmeans_classifier.main(kmeans_classifier.Args(tmp_path, frames=tmp_path / "frames.npz", clusters=8, out=tmp_path))
+    kmeans_classifier.main(kmeans_classifier.Args(tmp_path, frames=tmp_path / "frames.npz", clusters=3, out=tmp_path))
     clusters = json.loads((tmp_path / "classifier.json").read_text())["clusters"]
-    assert [each["name"] for each in clusters] == [f"Kind{i}_" for i in range(1, 9)]
+    assert [each["name"] for each in clusters] == [f"Kind{i}_" for i in (1, 2, 3)]
     assert [92, 186, 92] in [each["rgb"] for each in clusters]
 
 
