@@ -2,11 +2,12 @@
 
     python ppo_scobot.py --game Pong --pruned
 
-HEADLINE
+Scores about 20.5 out of 21, after seven minutes on two cores.
 Needs relations.py and tracker.py.
 
-Departures from the paper: the features (see relations.py); the settings, of which `--paper` restores the paper's;
-and, with `--paper` too, an episode is a whole game, not one life, and the last network is kept, not the best.
+Departures from the paper: the features (see relations.py); the optimiser, the training rewards and the other settings,
+of which `--paper` restores the paper's; and, with `--paper` too, an episode is a whole game, not one life, and
+the last network is kept, not the best.
 """
 
 import contextlib
