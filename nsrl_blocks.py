@@ -56,7 +56,7 @@ class Args:
     out: Path | None = None
     """the folder to write to (default: a new one under runs/)"""
 
-    total_timesteps: int = 100_000
+    total_timesteps: int = 160_000
     """moves to train on"""
     any_start: bool = True
     """train from every arrangement of four blocks, not only the paper's (in ON, for `chains` only)"""
@@ -72,6 +72,8 @@ class Args:
     """Adam's step size for the action head, or the rules' weights"""
     small_learning_rate: float = 3e-3
     """Adam's step size for the critic and the MLP"""
+    anneal_lr: bool = True
+    """let the step sizes fall to 0 over the second half of training"""
     ent_coef: float = 0.05
     """the weight of the entropy bonus; it falls to 0 by half-way"""
     rule_cost: float = 0.01
@@ -87,7 +89,7 @@ class Args:
 PAPER: dict[str, Any] = dict(
     total_timesteps=2_000_000, num_steps=100, minibatch_size=64, update_epochs=5, learning_rate=1e-4,
     head_learning_rate=1e-4, small_learning_rate=1e-4, ent_coef=0.0, head_cost=0.0,
-    any_start=False,
+    any_start=False, anneal_lr=False,
 )  # fmt: skip
 FORMAT = 1
 GAMMA, GAE_LAMBDA, CLIP = 0.99, 0.95, 0.2
@@ -430,6 +432,8 @@ def train(args: Args, out: Path) -> nn.Module:
     with SummaryWriter(str(out)) as writer, tqdm(total=args.total_timesteps, unit="move", mininterval=1) as bar:
         while steps < args.total_timesteps:
             progress = steps / args.total_timesteps
+            for group, (_, rate) in zip(optimizer.param_groups, groups, strict=True):
+                group["lr"] = rate * min(1, 2 - 2 * progress * args.anneal_lr)
             episodes: list[list[Step]] = []
             while sum(map(len, episodes)) < args.num_steps:
                 episodes += play(reasoner, envs, rng)

@@ -103,15 +103,17 @@ def ram_decoder(game: str) -> Any:
 def ram_classes(game: str) -> dict[str, int]:
     """The most objects of each class that the game shows at once: the player first, then the classes met early."""
     decoder, ale, seen = ram_decoder(game), make_emulator(game, 0), Counter[str]()
-    actions, objects = ale.getMinimalActionSet(), decoder._init_objects_ram(False)
-    # Some of OCAtari's lists are incomplete and some decoders are broken, so watch a little random play too.
-    for action in np.random.default_rng(0).integers(len(actions), size=1000):
-        ale.act(actions[action])
-        try:
+    actions = ale.getMinimalActionSet()
+    try:  # some of OCAtari's lists are incomplete and some decoders are broken, so watch a little random play too
+        objects = decoder._init_objects_ram(False)
+        for action in np.random.default_rng(0).integers(len(actions), size=1000):
+            ale.act(actions[action])
             decoder._detect_objects_ram(objects, ale.getRAM().astype(int), False)
-        except Exception as error:
-            raise ValueError(f"OCAtari's RAM decoder for {game} is broken: {error!r}") from None
-        seen |= Counter(each.category for each in objects if each)
+            seen |= Counter(each.category for each in objects if each)
+    except Exception as error:
+        raise ValueError(f"OCAtari's RAM decoder for {game} is broken: {error!r}") from None
+    if not seen:
+        raise ValueError(f"OCAtari's RAM decoder for {game} is broken: it finds no objects")
     counts = Counter(getattr(decoder, "MAX_NB_OBJECTS", {})) | seen
     return dict(sorted(counts.items(), key=lambda item: (item[0] not in seen, item[0] != "Player")))
 
