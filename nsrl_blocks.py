@@ -21,7 +21,7 @@ import math
 import re
 import sys
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from functools import cache, reduce
@@ -518,15 +518,15 @@ def clause(chain: Chain) -> str:
 def confident_rules(agent: Attention, matrices: Tensor, count: int) -> Chains:
     """A chain's confidence is the attention on its length times that on each hop (5.3), averaged over the states."""
     on_predicates, on_lengths = agent.attend(matrices)
-    names, confidence = list(ATOMS), Counter[str]()
+    names, confidence = list(ATOMS), defaultdict[str, float](float)
     chains: dict[str, Chain] = {}
     for hops in (each for n in range(1, HOPS + 1) for each in itertools.product(range(matrices.shape[1]), repeat=n)):
         chain = tuple(names[i] for i in hops)
         chains.setdefault(clause(chain), chain)  # Top twice is Top once
         share = on_lengths[:, len(hops) - 1] * on_predicates[:, range(len(hops)), hops].prod(1)
         confidence[clause(chain)] += share.mean().item()
-    texts, weights = zip(*confidence.most_common(count), strict=True)
-    return Chains([chains[text] for text in texts], torch.tensor(weights))
+    best = sorted(confidence, key=lambda text: -confidence[text])[:count]
+    return Chains([chains[text] for text in best], torch.tensor([confidence[text] for text in best]))
 
 
 def make_env(agent: nn.Module, task: str, start: State) -> BlocksWorld:

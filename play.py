@@ -4,7 +4,7 @@
     python play.py --policy pretrained/Pong/agent.pt --detector pretrained/Pong    # the same agent, from pixels
     python play.py --game Boxing                                                   # random play
 
-Thirty games take about ten seconds. Needs relations.py and tracker.py.
+Thirty games take under a minute. Needs relations.py and tracker.py.
 """
 
 import difflib

@@ -78,7 +78,9 @@ def test_game_names():
         tracker.game_name("Boxng")
 
 
-@pytest.mark.parametrize("game, reason", [("TimePilot", "is broken"), ("Robotank", "no objects"), ("Zaxxon", "no RAM decoder")])
+@pytest.mark.parametrize(
+    "game, reason", [("TimePilot", "is broken"), ("Robotank", "no objects"), ("Zaxxon", "no RAM decoder")]
+)
 def test_undecodable_games_are_refused_with_the_reason(game, reason):
     with pytest.raises(ValueError, match=reason):
         tracker.RamObjects(game)
