@@ -2,7 +2,7 @@
 
     python ppo_scobot.py --game Pong --pruned
 
-Scores about 20.5 out of 21, after about ten minutes on one core. It uses all that there are.
+Scores about 20.4 out of 21, after about ten minutes on one core. It uses all that there are.
 Needs relations.py and tracker.py.
 
 Departures from the paper: the features (see relations.py); the optimiser, the training rewards and the other settings,
