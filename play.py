@@ -7,15 +7,10 @@
 Thirty games take under a minute. Needs relations.py and tracker.py.
 """
 
-import difflib
-import json
 import math
 import sys
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tyro
@@ -23,7 +18,7 @@ from PIL import ImageDraw
 
 import relations
 import tracker
-from relations import Focus
+from relations import Focus, Policy, Rules, describe
 
 
 @dataclass
@@ -52,188 +47,26 @@ class Args:
     """the folder to write to (default: a new one under runs/)"""
 
 
-Policy = Callable[[np.ndarray], np.ndarray]  # features [games, features] to actions [games]
-MEANINGS = {"Pong": {"RIGHT": "up", "LEFT": "down", "RIGHTFIRE": "up", "LEFTFIRE": "down"}}  # where ALE's names mislead
-PAGE = 24  # the most rules that are shown at once
-
-
-def check_format(saved: dict[str, Any]) -> None:
-    if saved["format"] != 1:
-        raise ValueError(f"it has format {saved['format']!r}, and this release reads format 1")
-
-
-# ---- A network ----
-
-
-def load_network(path: Path) -> tuple[Policy, dict[str, Any]]:
-    import torch  # slow to import, and rules do not need it
-
-    with path.open("rb") as file:
-        try:
-            saved = torch.load(file, weights_only=True)
-        except Exception:  # torch raises many kinds of error on a damaged file
-            raise ValueError("it is damaged, or is not a checkpoint of ppo_scobot.py") from None
-    check_format(saved)
-    torch.set_num_threads(1)
-    tensors, (mean, std, clip) = list(saved["actor"].values()), map(saved["normaliser"].get, ["mean", "std", "clip"])
-    if (tensors[0].shape[1], len(tensors[-1])) != (len(saved["features"]), len(saved["actions"])):
-        raise ValueError("its network does not fit its features and actions")
-
-    def policy(features: np.ndarray) -> np.ndarray:
-        x = ((torch.from_numpy(features) - mean) / std).clamp(-clip, clip)
-        for layer, (weight, bias) in enumerate(zip(tensors[::2], tensors[1::2], strict=True)):
-            x = torch.nn.functional.linear(x.relu() if layer else x, weight, bias)
-        return x.argmax(-1).numpy()
-
-    return policy, saved
-
-
-# ---- A list of rules ----
-
-
-def check_keys(table: Any, keys: list[str]) -> None:
-    if not isinstance(table, dict):
-        raise ValueError(f"expected an object with {', '.join(keys)}, not {json.dumps(table)[:40]}")
-    for key in keys:
-        if key not in table:
-            typos = difflib.get_close_matches(key, set(table) - set(keys), n=1, cutoff=0.4)
-            raise ValueError(f'"{key}" is missing' + "".join(f'; is "{typo}" meant to be it?' for typo in typos))
-
-
-def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """A JSON object. The json module would silently keep the last of two equal keys."""
-    for key, count in Counter(key for key, _ in pairs).items():
-        if count > 1:
-            raise ValueError(f'"{key}" is given twice in one pair of braces')
-    return dict(pairs)
-
-
-def number(value: Any) -> float:
-    if type(value) not in (int, float) or not abs(value) < 1e30:
-        raise ValueError(f"{json.dumps(value)} is not a finite number; write one without quotes")
-    return value
-
-
-class Rules:
-    """A rules.json: the first rule whose conditions all hold decides. Calling it counts how often each one did."""
-
-    def __init__(self, saved: dict[str, Any]) -> None:
-        check_keys(saved, ["format", "features", "actions", "default", "rules"])
-        check_format(saved)
-        self.features, self.actions = saved["features"], saved["actions"]
-        self.rules: list[list[tuple[dict[str, float], str, float]]] = []  # each a list of (terms, op, value)
-        self.then: list[int] = []
-        for i, rule in enumerate(saved["rules"], 1):
-            try:
-                check_keys(rule, ["if", "then"])
-                if not isinstance(rule["if"], list):
-                    raise ValueError('"if" must be a list of conditions, in square brackets')
-                self.rules.append([self.read_condition(each) for each in rule["if"]])
-                self.then.append(self.read_action(rule["then"]))
-            except ValueError as error:
-                raise ValueError(f"rule {i}: {error}") from None
-        self.rules.append([])  # the default is a last rule, with no conditions
-        self.then.append(self.read_action(saved["default"]))
-        self.fired = np.zeros(len(self.rules), int)
-
-        # Flat arrays of all terms and all conditions, so that thousands of rules cost a few numpy calls.
-        conditions = [condition for rule in self.rules for condition in rule]
-        column = {name: i for i, name in enumerate(self.features)}
-        self.columns = np.array([column[name] for terms, _, _ in conditions for name in terms], int)
-        self.weights = np.array([weight for terms, _, _ in conditions for weight in terms.values()], float)
-        self.first_term = np.cumsum([0] + [len(terms) for terms, _, _ in conditions])
-        self.greater = np.array([op == ">" for _, op, _ in conditions], bool)
-        self.values = np.array([value for _, _, value in conditions], float)
-        self.first_condition = np.cumsum([0] + [len(rule) for rule in self.rules])
-
-    def read_action(self, name: Any) -> int:
-        return self.actions.index(tracker.choose(str(name).strip(), self.actions, "action"))
-
-    def read_condition(self, condition: Any) -> tuple[dict[str, float], str, float]:
-        check_keys(condition, ["terms", "op", "value"])
-        if condition["op"] not in (">", "<="):
-            raise ValueError(f'"op" is {json.dumps(condition["op"])}; write ">" or "<="')
-        if not isinstance(condition["terms"], dict) or not condition["terms"]:
-            raise ValueError('"terms" must give at least one feature its weight, as in {"vy(Ball)": 1}')
-        terms: dict[str, float] = {}
-        for name, weight in condition["terms"].items():
-            name = name if name in self.features else tracker.choose(name.replace(" ", ""), self.features, "feature")
-            terms[name] = terms.get(name, 0) + number(weight)
-        return terms, condition["op"], number(condition["value"])
-
-    def deciding(self, features: np.ndarray) -> np.ndarray:
-        """The index of the rule that decides, for each row of features."""
-        products = features[:, self.columns] * self.weights  # [games, terms]
-        sums = np.zeros((len(features), len(self.values)))  # [games, conditions]
-        for place in range(np.diff(self.first_term).max(initial=0)):  # add from left to right, as `export` does
-            has = np.flatnonzero(np.diff(self.first_term) > place)
-            sums[:, has] += products[:, self.first_term[has] + place]
-        failures = np.pad(((sums > self.values) != self.greater).cumsum(1), ((0, 0), (1, 0)))
-        return (np.diff(failures[:, self.first_condition]) == 0).argmax(1)
-
-    def __call__(self, features: np.ndarray) -> np.ndarray:
-        deciding = self.deciding(features)
-        np.add.at(self.fired, deciding, 1)
-        return np.array(self.then)[deciding]
-
-    def text(self, i: int, game: str, features: np.ndarray | None = None) -> list[str]:
-        """Rule i as lines of IF/THEN. Given a state, each feature is followed by its value."""
-        lines: list[str] = []
-        for terms, op, value in self.rules[i]:
-            total = ""
-            for name, weight in terms.items():
-                filled = "" if features is None else f"[{features[self.features.index(name)] + 0:.3g}]"
-                total += f" {'-' if weight < 0 else '+'} {f'{abs(weight):g} ' * (abs(weight) != 1)}{name}{filled}"
-            lines.append(f"{'AND' if lines else 'IF'} {total.removeprefix(' +').strip()} {op} {value:g}")
-        return [*lines, f"{'THEN' if lines else 'OTHERWISE'} {describe(game, self.actions[self.then[i]])}"]
-
-    def export(self) -> str:
-        """Python source. Names enter only through repr(), so that nothing in a rule file becomes code."""
-        lines = ["def policy(f):", '    """The name of the action to take. `f` maps feature names to their values."""']
-        for rule, action in zip(self.rules[:-1], self.then, strict=False):
-            tests = [
-                f"{' + '.join(f'{weight!r} * float(f[{name!r}])' for name, weight in terms.items())} {op} {value!r}"
-                for terms, op, value in rule
-            ]
-            lines += [f"    if {' and '.join(tests) or True}:", f"        return {self.actions[action]!r}"]
-        return "\n".join([*lines, f"    return {self.actions[self.then[-1]]!r}", ""])
+def export(rules: Rules) -> str:
+    """Python source. Names enter only through repr(), so that nothing in a rule file becomes code."""
+    lines = ["def policy(f):", '    """The name of the action to take. `f` maps feature names to their values."""']
+    for rule, action in zip(rules.rules[:-1], rules.then, strict=False):
+        tests = [
+            f"{' + '.join(f'{weight!r} * float(f[{name!r}])' for name, weight in terms.items())} {op} {value!r}"
+            for terms, op, value in rule
+        ]
+        lines += [f"    if {' and '.join(tests) or True}:", f"        return {rules.actions[action]!r}"]
+    return "\n".join([*lines, f"    return {rules.actions[rules.then[-1]]!r}", ""])
 
 
 def load_policy(args: Args) -> tuple[Policy, Focus, int]:
-    """The policy, its environment, and the seed that chooses its games."""
-    if args.policy is None:
-        focus, rng = (
-            relations.make_focus(args.game or "Pong", detector=args.detector),
-            np.random.default_rng(args.seed or 0),
-        )
-        return lambda features: rng.integers(len(focus.actions), size=len(features)), focus, 1
-    try:
-        policy: Policy
-        if args.policy.suffix.lower() == ".json":
-            saved = json.loads(args.policy.read_bytes(), object_pairs_hook=without_repeats)
-            policy = Rules(saved)
-        else:
-            policy, saved = load_network(args.policy)
-        if not (args.game or saved.get("game")):
-            raise ValueError("it does not record its game, so give --game")
-        focus = Focus.read_from(args.policy.parent, {"game": args.game} | saved)
-        if args.game and tracker.game_name(args.game) != focus.game:
-            raise ValueError(f"it plays {focus.game}, not {args.game}")
-        focus = replace(focus, detector=args.detector or focus.detector)
-        relations.Env(focus)  # fails here, with the file's name, if the objects are not the policy's
-        return policy, focus, int(saved.get("seed", 1))
-    except ValueError as error:
-        raise ValueError(f"{args.policy}: {error}") from None
-    except (KeyError, IndexError, TypeError, AttributeError) as error:
-        raise ValueError(f"{args.policy} is not a policy file ({error!r})") from None
-
-
-# ---- Watching ----
-
-
-def describe(game: str, action: str) -> str:
-    meaning = MEANINGS.get(game, {}).get(action)
-    return f"{action} ({meaning})" if meaning else action
+    if args.policy:
+        return relations.load_policy(args.policy, args.game, args.detector)
+    focus, rng = (
+        relations.make_focus(args.game or "Pong", detector=args.detector),
+        np.random.default_rng(args.seed or 0),
+    )
+    return lambda features: rng.integers(len(focus.actions), size=len(features)), focus, 1
 
 
 def explain(policy: Policy, focus: Focus, features: np.ndarray, action: int) -> list[tuple[str, bool]]:
@@ -291,18 +124,14 @@ def main(args: Args) -> None:
     out = tracker.new_run(args.out, f"{focus.game}__play__{seed}")
     if args.export:
         if not isinstance(policy, Rules):
-            raise ValueError("--export needs a rules.json; eclaire.py makes one from a network")
+            raise ValueError("--export needs a rules.json; refine_rules.py makes one from a network")
         with args.export.open("x", encoding="utf-8") as file:  # "x" refuses to overwrite
-            file.write(policy.export())
+            file.write(export(policy))
         print(f"Wrote {args.export}")
 
     returns = relations.score(focus, policy, args.episodes, seed) if args.episodes else []
     if isinstance(policy, Rules):
-        for i in sorted(np.argsort(-policy.fired, kind="stable")[:PAGE]):
-            share = f"{policy.fired[i] / policy.fired.sum():6.1%}" if returns else ""
-            print(f"{i + 1:4}. {share:6}  " + ("\n" + " " * 14).join(policy.text(i, focus.game)))
-        if len(policy.rules) > PAGE:
-            print(f"... and {len(policy.rules) - PAGE} rules that fired less often")
+        print(policy.listing(focus.game))
     if args.gif:
         record_gif(policy, focus, seed, args.gif_steps, out / "play.gif")
     if args.save_frames:
@@ -316,7 +145,7 @@ def main(args: Args) -> None:
     elif isinstance(policy, Rules):
         print(f"Next: edit {args.policy}, and play it again")
     else:
-        print(f"Next: python eclaire.py --network {args.policy}")
+        print(f"Next: python refine_rules.py --policy {args.policy}")
 
 
 if __name__ == "__main__":

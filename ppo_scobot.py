@@ -81,7 +81,9 @@ class Args:
     anneal_entropy: bool = True
     """let the entropy bonus fall linearly to 0"""
     norm_reward: bool = True
-    """learn from the sign of rewards, over the spread of discounted returns, so that one setting suits every game"""
+    """divide rewards by the spread of discounted returns, so that one setting suits every game"""
+    clip_reward: bool = False
+    """learn from the sign of each reward, not its size"""
     loss_aversion: float = 5.0
     """by the end of training, a negative reward counts this many times over"""
     soap: bool = True
@@ -99,9 +101,11 @@ PAPER: dict[str, Any] = dict(
     anneal_entropy=False, norm_reward=False, soap=False, loss_aversion=1.0,
 )  # fmt: skip
 # A punch pays at once, so Boxing learns faster with a shorter horizon, and its 18 actions take more exploring.
+# Its close punches pay double but get hit back, so counting them once leads to the better game.
 BOXING: dict[str, Any] = dict(
-    total_timesteps=1_500_000, gamma=0.98, gae_lambda=0.8, ent_coef=0.04, num_steps=32, minibatch_size=512
-)
+    total_timesteps=1_500_000, gamma=0.98, gae_lambda=0.8, ent_coef=0.04, num_steps=32, minibatch_size=512,
+    clip_reward=True,
+)  # fmt: skip
 FORMAT = 1
 CLIP = 10.0  # standardised features stay within this many standard deviations
 SAVE_SECONDS = 10
@@ -319,7 +323,7 @@ def train(args: Args, focus: relations.Focus, out: Path, resumed: dict[str, Any]
                     obs[t], actions[t] = next_obs, (agent.logits(next_obs) + noise[t]).argmax(-1)
                     next_obs, points, terminated[t], truncated[t], info = envs.step(actions[t])
                     final_obs[t] = info["final_obs"]
-                    rewards[t] = np.sign(points) if args.norm_reward else points
+                    rewards[t] = np.sign(points) if args.clip_reward else points
                     discounted[t] = running_return = args.gamma * running_return + rewards[t]
                     episode_return += points
                     episode_length += 1
@@ -389,6 +393,7 @@ def parse_args() -> tuple[Args, dict[str, Any] | None]:
         raise ValueError("--resume needs --out, the folder of the run to continue")
     checkpoint = load(args.out / "agent.pt")
     settings = checkpoint["training"]["args"]
+    settings.setdefault("clip_reward", settings["norm_reward"])  # files without it had one setting for both
     paths = {name: Path(settings[name]) for name in ("focus", "detector", "out") if settings.get(name)}
     saved = Args(**settings | paths | {"workers": None})
     args = tyro.cli(Args, default=saved)
@@ -424,7 +429,9 @@ def main(args: Args, checkpoint: dict[str, Any] | None = None) -> None:
 
     agent, steps, seconds = train(args, focus, out, checkpoint and checkpoint["training"])
     print(f"Trained for {steps:,} steps in {seconds:.0f} s ({steps / seconds:,.0f} steps a second).")
-    returns = relations.score(focus, agent.greedy, args.eval_episodes, args.seed) if args.eval_episodes else []
+    returns = (
+        relations.score(focus, agent.greedy, args.eval_episodes, args.seed, args.workers) if args.eval_episodes else []
+    )
     if args.num_states:
         states = collect_states(agent, focus, args)
         np.savez_compressed(out / "states.npz", format=FORMAT, states=states, features=focus.features)

@@ -4,6 +4,7 @@
 
     env = make_env("Pong", pruned=True)                      # one game
     envs = VectorEnv(make_focus("Pong", pruned=True), 64)    # many, on every core
+    policy, focus, _ = load_policy(Path("pretrained/Pong/rules.json"))    # a saved policy, and the focus that it needs
 
 Needs tracker.py.
 
@@ -13,6 +14,7 @@ velocity and a trajectory that bounces off the walls, and leave out colours and 
 """
 
 import contextlib
+import difflib
 import inspect
 import itertools
 import json
@@ -22,6 +24,7 @@ import re
 import signal
 import sys
 import tomllib
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from multiprocessing.connection import Connection
@@ -470,13 +473,194 @@ class VectorEnv(gym.vector.VectorEnv):
             process.join()
 
 
+# ---- Policies over the features, as the other scripts save them ----
+
+Policy = Callable[[np.ndarray], np.ndarray]  # features [games, features] to actions [games]
+MEANINGS = {"Pong": {"RIGHT": "up", "LEFT": "down", "RIGHTFIRE": "up", "LEFTFIRE": "down"}}  # where ALE's names mislead
+PAGE = 25  # the most rules that are shown at once, the default among them
+
+
+def check_format(saved: dict[str, Any]) -> None:
+    if saved["format"] != 1:
+        raise ValueError(f"it has format {saved['format']!r}, and this release reads format 1")
+
+
+class Network:
+    """The actor of an agent.pt."""
+
+    def __init__(self, saved: dict[str, Any]) -> None:
+        check_format(saved)
+        self.training = saved.get("training")  # the critic and the settings
+        self.tensors = [each.numpy() for each in saved["actor"].values()]  # weight, bias, weight, bias, ...
+        self.mean, self.std, self.clip = (np.asarray(saved["normaliser"][key], "f") for key in ("mean", "std", "clip"))
+        if (self.tensors[0].shape[1], len(self.tensors[-1])) != (len(saved["features"]), len(saved["actions"])):
+            raise ValueError("its network does not fit its features and actions")
+
+    def logits(self, features: np.ndarray) -> np.ndarray:
+        x = ((features - self.mean) / self.std).clip(-self.clip, self.clip)
+        for layer, (weight, bias) in enumerate(zip(self.tensors[::2], self.tensors[1::2], strict=True)):
+            x = (x.clip(min=0) if layer else x) @ weight.T + bias
+        return x
+
+    def __call__(self, features: np.ndarray) -> np.ndarray:
+        return self.logits(features).argmax(-1)
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    import torch  # slow to import, and rules do not need it
+
+    with path.open("rb") as file:
+        try:
+            return torch.load(file, weights_only=True)
+        except Exception:  # torch raises many kinds of error on a damaged file
+            raise ValueError("it is damaged, or is not a checkpoint of ppo_scobot.py") from None
+
+
+def describe(game: str, action: str) -> str:
+    meaning = MEANINGS.get(game, {}).get(action)
+    return f"{action} ({meaning})" if meaning else action
+
+
+def check_keys(table: Any, keys: list[str]) -> None:
+    if not isinstance(table, dict):
+        raise ValueError(f"expected an object with {', '.join(keys)}, not {json.dumps(table)[:40]}")
+    for key in keys:
+        if key not in table:
+            typos = difflib.get_close_matches(key, set(table) - set(keys), n=1, cutoff=0.4)
+            raise ValueError(f'"{key}" is missing' + "".join(f'; is "{typo}" meant to be it?' for typo in typos))
+
+
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A JSON object. The json module would silently keep the last of two equal keys."""
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f'"{key}" is given twice in one pair of braces')
+    return dict(pairs)
+
+
+def number(value: Any) -> float:
+    if type(value) not in (int, float) or not abs(value) < 1e30:
+        raise ValueError(f"{json.dumps(value)} is not a finite number; write one without quotes")
+    return value
+
+
+class Rules:
+    """A rules.json: the first rule whose conditions all hold decides. Calling it counts how often each one did."""
+
+    def __init__(self, saved: dict[str, Any]) -> None:
+        check_keys(saved, ["format", "features", "actions", "default", "rules"])
+        check_format(saved)
+        self.features, self.actions = saved["features"], saved["actions"]
+        self.listed = {"default": saved["default"], "rules": saved["rules"]}
+        self.rules: list[list[tuple[dict[str, float], str, float]]] = []  # each a list of (terms, op, value)
+        self.then: list[int] = []
+        for i, rule in enumerate(saved["rules"], 1):
+            try:
+                check_keys(rule, ["if", "then"])
+                if not isinstance(rule["if"], list):
+                    raise ValueError('"if" must be a list of conditions, in square brackets')
+                self.rules.append([self.read_condition(each) for each in rule["if"]])
+                self.then.append(self.read_action(rule["then"]))
+            except ValueError as error:
+                raise ValueError(f"rule {i}: {error}") from None
+        self.rules.append([])  # the default is a last rule, with no conditions
+        self.then.append(self.read_action(saved["default"]))
+        self.fired = np.zeros(len(self.rules), int)
+
+        # Flat arrays of all terms and all conditions, so that thousands of rules cost a few numpy calls.
+        conditions = [condition for rule in self.rules for condition in rule]
+        column = {name: i for i, name in enumerate(self.features)}
+        self.columns = np.array([column[name] for terms, _, _ in conditions for name in terms], int)
+        self.weights = np.array([weight for terms, _, _ in conditions for weight in terms.values()], float)
+        self.first_term = np.cumsum([0] + [len(terms) for terms, _, _ in conditions])
+        self.greater = np.array([op == ">" for _, op, _ in conditions], bool)
+        self.values = np.array([value for _, _, value in conditions], float)
+        self.first_condition = np.cumsum([0] + [len(rule) for rule in self.rules])
+
+    def read_action(self, name: Any) -> int:
+        return self.actions.index(choose(str(name).strip(), self.actions, "action"))
+
+    def read_condition(self, condition: Any) -> tuple[dict[str, float], str, float]:
+        check_keys(condition, ["terms", "op", "value"])
+        if condition["op"] not in (">", "<="):
+            raise ValueError(f'"op" is {json.dumps(condition["op"])}; write ">" or "<="')
+        if not isinstance(condition["terms"], dict) or not condition["terms"]:
+            raise ValueError('"terms" must give at least one feature its weight, as in {"vy(Ball)": 1}')
+        terms: dict[str, float] = {}
+        for name, weight in condition["terms"].items():
+            name = name if name in self.features else choose(name.replace(" ", ""), self.features, "feature")
+            terms[name] = terms.get(name, 0) + number(weight)
+        return terms, condition["op"], number(condition["value"])
+
+    def deciding(self, features: np.ndarray) -> np.ndarray:
+        """The index of the rule that decides, for each row of features."""
+        products = features[:, self.columns] * self.weights  # [games, terms]
+        sums = np.zeros((len(features), len(self.values)))  # [games, conditions]
+        for place in range(np.diff(self.first_term).max(initial=0)):  # add from left to right, as an export does
+            has = np.flatnonzero(np.diff(self.first_term) > place)
+            sums[:, has] += products[:, self.first_term[has] + place]
+        failures = np.pad(((sums > self.values) != self.greater).cumsum(1), ((0, 0), (1, 0)))
+        return (np.diff(failures[:, self.first_condition]) == 0).argmax(1)
+
+    def __call__(self, features: np.ndarray) -> np.ndarray:
+        deciding = self.deciding(features)
+        np.add.at(self.fired, deciding, 1)
+        return np.array(self.then)[deciding]
+
+    def text(self, i: int, game: str, features: np.ndarray | None = None) -> list[str]:
+        """Rule i as lines of IF/THEN. Given a state, each feature is followed by its value."""
+        lines: list[str] = []
+        for terms, op, value in self.rules[i]:
+            total = ""
+            for name, weight in terms.items():
+                filled = "" if features is None else f"[{features[self.features.index(name)] + 0:.3g}]"
+                total += f" {'-' if weight < 0 else '+'} {f'{abs(weight):g} ' * (abs(weight) != 1)}{name}{filled}"
+            lines.append(f"{'AND' if lines else 'IF'} {total.removeprefix(' +').strip()} {op} {value:g}")
+        return [*lines, f"{'THEN' if lines else 'OTHERWISE'} {describe(game, self.actions[self.then[i]])}"]
+
+    def listing(self, game: str) -> str:
+        """The rules that have decided most often, each with its share of the decisions."""
+        lines = []
+        for i in sorted(np.argsort(-self.fired, kind="stable")[:PAGE]):
+            share = f"{self.fired[i] / self.fired.sum():6.1%}" if self.fired.any() else ""
+            lines.append(f"{i + 1:4}. {share:6}  " + ("\n" + " " * 14).join(self.text(i, game)))
+        return "\n".join(lines + [f"... and {len(self.rules) - PAGE} that fired less often"] * (len(self.rules) > PAGE))
+
+    def size(self) -> dict[str, int]:
+        """Without the default. Every weight, 1 included, and every threshold counts as a number."""
+        conditions = len(self.values)
+        return {"rules": len(self.rules) - 1, "conditions": conditions, "numbers": conditions + len(self.weights)}
+
+
+def load_policy(
+    path: Path, game: str | None = None, detector: Path | None = None
+) -> tuple[Network | Rules, Focus, int]:
+    """An agent.pt or a rules.json, its environment, and the seed that chooses its games."""
+    try:
+        is_rules = path.suffix.lower() == ".json"
+        saved = json.loads(path.read_bytes(), object_pairs_hook=without_repeats) if is_rules else read_checkpoint(path)
+        policy = Rules(saved) if is_rules else Network(saved)
+        if not (game or saved.get("game")):
+            raise ValueError("it does not record its game, so give --game")
+        focus = Focus.read_from(path.parent, {"game": game} | saved)
+        if game and tracker.game_name(game) != focus.game:
+            raise ValueError(f"it plays {focus.game}, not {game}")
+        focus.detector = detector or focus.detector
+        Env(focus)  # fails here, with the file's name, if the objects are not the policy's
+        return policy, focus, int(saved.get("seed", 1))
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+    except (KeyError, IndexError, TypeError, AttributeError) as error:
+        raise ValueError(f"{path} is not a policy file ({error!r})") from None
+
+
 EVALUATION_SEEDS = 2**32  # added to a run's seed, so that no evaluation game is one that the run trained on
 
 
-def score(focus: Focus, policy: Callable[[np.ndarray], np.ndarray], episodes: int, seed: int) -> list[float]:
-    """The raw return of whole games, one an emulator. `policy` maps features [games, features] to actions [games]."""
+def score(focus: Focus, policy: Policy, episodes: int, seed: int, workers: int | None = None) -> list[float]:
+    """The raw return of whole games, one an emulator."""
     returns, playing = np.zeros(episodes), np.ones(episodes, bool)
-    with contextlib.closing(VectorEnv(focus, episodes)) as envs:
+    with contextlib.closing(VectorEnv(focus, episodes, workers)) as envs:
         features, _ = envs.reset(seed=EVALUATION_SEEDS + seed)
         while playing.any():
             actions = np.full(episodes, -1)

@@ -42,7 +42,7 @@ def test_the_exported_function_takes_the_same_actions(seed):
         {"if": [condition() for _ in range(rng.integers(4))], "then": rng.choice(ACTIONS)} for _ in range(seed % 7)
     ]
     rules, module = play.Rules(json.loads(json.dumps(rule_file(listed, names)))), {}
-    exec(rules.export(), module)
+    exec(play.export(rules), module)
     states = rng.integers(-3, 4, (300, 3)).astype(np.float32)  # small integers, so that sums land on thresholds
     assert [module["policy"](dict(zip(names, each, strict=True))) for each in states] == [
         ACTIONS[i] for i in rules(states)
