@@ -16,6 +16,7 @@ import json
 import math
 import os
 import sys
+import tempfile
 import time
 from dataclasses import asdict, dataclass
 from functools import reduce
@@ -23,6 +24,7 @@ from importlib.metadata import version
 from itertools import pairwise
 from operator import and_
 from pathlib import Path
+from shlex import quote
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -277,6 +279,7 @@ def main(args: Args) -> None:
     if any((out / name).exists() for name in ("results.json", "rules.json")):
         raise ValueError(f"{out} holds a finished run; choose another --out")
     out.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=out).close()  # fails now, not after the work, if the folder is read-only
 
     # Only the network sees standardised inputs. The trees see game units, so their thresholds need no converting.
     inputs = states
@@ -316,7 +319,7 @@ def main(args: Args) -> None:
         "seconds": time.perf_counter() - start,
     }
     (out / "results.json").write_text(json.dumps(results, indent=1, default=str) + "\n")
-    print(f"Next: python play.py --policy {out / 'rules.json'}" if saved else f"Next: read {out / 'rules.json'}")
+    print(f"Next: {'python play.py --policy' if saved else 'read'} {quote(str(out / 'rules.json'))}")
 
 
 if __name__ == "__main__":
@@ -324,3 +327,5 @@ if __name__ == "__main__":
         main(tyro.cli(Args))
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit("Interrupted.")

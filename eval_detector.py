@@ -12,6 +12,7 @@ No departures from the paper, except that we score more frames, and report the e
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from shlex import quote
 from typing import Any
 
 import numpy as np
@@ -127,7 +128,7 @@ def main(args: Args) -> None:
     for name, figures in (per_class | {"all": overall}).items():
         print(f"{name:16}" + "".join(f"{'-':>10}" if each is None else f"{each:10.3f}" for each in figures.values()))
     print(f"Wrote {out / 'confusion.png'} and {out / 'worst.png'}")
-    print(f"Next: python ppo_scobot.py --game {data['game'] or 'GAME'} --detector {args.detector}")
+    print(f"Next: python ppo_scobot.py --game {data['game'] or 'GAME'} --detector {quote(str(args.detector))}")
 
 
 if __name__ == "__main__":
@@ -135,3 +136,5 @@ if __name__ == "__main__":
         main(tyro.cli(Args))
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit("Interrupted.")

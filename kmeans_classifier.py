@@ -17,6 +17,7 @@ import sys
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from shlex import quote
 
 import numpy as np
 import tyro
@@ -148,7 +149,7 @@ def main(args: Args) -> None:
     print(
         f"Wrote {path} and {out / 'clusters.png'}. Clusters: {', '.join(f'{n} {name}' for name, n in summary.items())}"
     )
-    print(f"Next: python eval_detector.py --detector {args.detector}")
+    print(f"Next: python eval_detector.py --detector {quote(str(args.detector))}")
 
 
 if __name__ == "__main__":
@@ -156,3 +157,5 @@ if __name__ == "__main__":
         main(tyro.cli(Args))
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit("Interrupted.")

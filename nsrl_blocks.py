@@ -27,6 +27,7 @@ from dataclasses import asdict, dataclass
 from functools import cache, reduce
 from importlib.metadata import version
 from pathlib import Path
+from shlex import quote
 from typing import Any, Literal
 
 import gymnasium as gym
@@ -630,7 +631,7 @@ def main(args: Args) -> None:
         results |= {"train_seconds": time.perf_counter() - began}  # type: ignore[dict-item]
     results |= solve(agent, args, *start) if start else evaluate(agent, args, out)
     (out / "results.json").write_text(json.dumps(results, indent=1, default=str) + "\n")
-    print(f"Next: python nsrl_blocks.py --load {args.load or out / 'agent.pt'} --start a,c,d/b,e")
+    print(f"Next: python nsrl_blocks.py --load {quote(str(args.load or out / 'agent.pt'))} --start a,c,d/b,e")
 
 
 if __name__ == "__main__":

@@ -18,7 +18,6 @@ import copy
 import itertools
 import json
 import math
-import shlex
 import sys
 import time
 from collections import Counter
@@ -27,6 +26,7 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
+from shlex import quote
 from typing import Any, Literal, NamedTuple
 
 import ale_py
@@ -671,7 +671,7 @@ def main(args: Args, agent: Agent | None = None, figures: dict[str, Any] | None 
     (out / "results.json").write_text(json.dumps(results | figures, default=str) + "\n")
     print(f"Return: {np.mean(returns):.1f}, with 400 in {returns.count(400)} of {len(returns)} episodes")
     print(f"With an untrained meta-controller: {np.mean(untrained):.1f}")
-    print(f"Next: python nsrl_montezuma.py --load {shlex.quote(str(args.load or out / 'agent.pt'))} --gif")
+    print(f"Next: python nsrl_montezuma.py --load {quote(str(args.load or out / 'agent.pt'))} --gif")
 
 
 if __name__ == "__main__":

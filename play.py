@@ -11,6 +11,7 @@ import math
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from shlex import quote
 
 import numpy as np
 import tyro
@@ -74,9 +75,10 @@ def explain(policy: Policy, focus: Focus, features: np.ndarray, action: int) -> 
     if isinstance(policy, Rules):
         deciding = policy.deciding(features[None])[0]
         shown = range(len(policy.rules)) if sum(len(rule) + 1 for rule in policy.rules) <= 32 else [deciding]
-        lines = [(f"Rule {deciding + 1} of {len(policy.rules)}", False)]
+        lines = [("The first rule that holds decides. Values are in brackets.", False)]
         for i in shown:
-            lines += [(line, i == deciding) for line in policy.text(i, focus.game, features if i == deciding else None)]
+            first, *rest = policy.text(i, focus.game, features if i == deciding else None)
+            lines += [(line, i == deciding) for line in [f"{i + 1}. {first}", *(" " * 12 + each for each in rest)]]
         return lines
     values = [(f"{name} = {value + 0:.1f}", False) for name, value in zip(focus.features, features, strict=True)]
     return [(describe(focus.game, focus.actions[action]), True), *values[:31]]
@@ -145,7 +147,7 @@ def main(args: Args) -> None:
     elif isinstance(policy, Rules):
         print(f"Next: edit {args.policy}, and play it again")
     else:
-        print(f"Next: python refine_rules.py --policy {args.policy}")
+        print(f"Next: python refine_rules.py --policy {quote(str(args.policy))}")
 
 
 if __name__ == "__main__":
@@ -153,3 +155,5 @@ if __name__ == "__main__":
         main(tyro.cli(Args))
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit("Interrupted.")

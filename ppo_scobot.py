@@ -17,6 +17,7 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from shlex import quote
 from typing import Any
 
 import numpy as np
@@ -438,7 +439,7 @@ def main(args: Args, checkpoint: dict[str, Any] | None = None) -> None:
     relations.tracker.save_results(out, args, steps=steps, train_seconds=seconds, returns=returns)
     if returns:
         print(f"Return: {np.mean(returns):.1f} ± {np.std(returns):.1f} over {len(returns)} games")
-    print(f"Next: python play.py --policy {out / 'agent.pt'} --gif")
+    print(f"Next: python play.py --policy {quote(str(out / 'agent.pt'))} --gif")
 
 
 if __name__ == "__main__":

@@ -163,8 +163,8 @@ def prune(rules: SoftRules, x: Tensor, wanted: Tensor, advantages: Tensor | None
                 costs[:2] /= torch.tensor([rule_size, size])  # for each number saved
             largest = math.inf if advantages is None else 2  # tuning's small steps cannot repair a larger cut
             allowed = [rule_size <= largest and len(rules.used) > 1, size <= largest and size < rule_size]
-            cost, choice = costs.where(torch.tensor(allowed + [size > 2] * len(shorter)), math.inf).min(0)
-            cuts.append((short_enough, float(cost), r, c, int(choice), shorter[max(int(choice) - 2, 0)]))
+            cost, best = costs.where(torch.tensor(allowed + [size > 2] * len(shorter)), math.inf).min(0)
+            cuts.append((short_enough, float(cost), r, c, int(best), shorter[max(int(best) - 2, 0)]))
 
         touched = set()  # a few cuts at a time, in different rules, since each was costed alone
         for short_enough, _, r, c, choice, weights in sorted(cuts)[
@@ -413,7 +413,6 @@ def propose(arena: Arena, judge: Judge, teacher: Network, lessons: int, args: Ar
         """Points in a fixed time, since whole games can last for ever. The first batch finishes another's moves."""
         points = np.array([arena.play(Rules(judge.header | listed))[2] for _ in range(2 + lessons // 8)][1:])
         judge.log(rules, arena.steps)
-        judge.writer.add_scalar("dev/won", (points > 0).sum() + (points < 0).sum() / 1000, arena.steps)
         return np.where(points < 0, args.loss_aversion * points, points).sum()
 
     hardened = [harden(rules, arena, tidy=True) for rules in candidates]

@@ -29,6 +29,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
+from shlex import quote
 from typing import Any, NamedTuple
 
 import ale_py
@@ -697,7 +698,7 @@ def main(args: Args) -> None:
     )
     tracker.save_results(out, args, features=focus.features, actions=focus.actions)
     print(f"{len(focus.features)} features and {len(focus.actions)} actions, in {out / 'focus.toml'}")
-    print(f"Next: edit it, then python ppo_scobot.py --game {focus.game} --focus {out / 'focus.toml'}")
+    print(f"Next: edit it, then python ppo_scobot.py --game {focus.game} --focus {quote(str(out / 'focus.toml'))}")
 
 
 if __name__ == "__main__":
@@ -705,3 +706,5 @@ if __name__ == "__main__":
         main(tyro.cli(Args))
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit("Interrupted.")

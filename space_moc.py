@@ -27,6 +27,7 @@ from dataclasses import asdict, dataclass
 from difflib import get_close_matches
 from importlib.metadata import version
 from pathlib import Path
+from shlex import quote
 from typing import Any
 
 import ale_py
@@ -658,7 +659,10 @@ def main(args: Args, checkpoint: dict[str, Any] | None = None) -> None:
     }
     (out / "results.json").write_text(json.dumps(results, indent=1, default=str) + "\n")
     print(f"Trained {out / 'detector.onnx'} in {results['train_seconds']:.0f} s.")
-    print(f"Next: python kmeans_classifier.py --detector {out}" + (f" --frames {args.frames}" if args.frames else ""))
+    print(
+        f"Next: python kmeans_classifier.py --detector {quote(str(out))}"
+        + (f" --frames {quote(str(args.frames))}" if args.frames else "")
+    )
 
 
 if __name__ == "__main__":

@@ -3,9 +3,11 @@
 python benchmarks/speed.py
 """
 
+import contextlib
 import json
 import multiprocessing
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -14,7 +16,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 import psutil
@@ -24,13 +26,19 @@ ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT))
 import tracker  # noqa: E402
 
+Part = Literal["training", "detector", "pixels", "eclaire", "refine"]
+
 
 @dataclass
 class Args:
     games: tuple[str, ...] = ("Pong", "Boxing")
-    parts: tuple[Literal["training", "detector", "pixels"], ...] = ("training", "detector", "pixels")
+    parts: tuple[Part, ...] = get_args(Part)
     steps: int = 200_000
     """agent steps in each of our training runs"""
+    states: tuple[int, ...] = (50_000,)
+    """the sizes to time ECLAIRE at"""
+    max_leaves: int = 256
+    """ECLAIRE's"""
     out: Path | None = None
     """a JSON file for the figures"""
 
@@ -48,24 +56,42 @@ def bare(game: str, steps: int) -> float:
     return steps / (time.perf_counter() - start)
 
 
+def measure(script: str, *flags: Any) -> dict[str, float]:
+    """Run a script as a user would. Returns its seconds, and the peak memory of all its processes."""
+    command, start, peak = [sys.executable, str(ROOT / script), *map(str, flags)], time.perf_counter(), 0
+    process = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    while process.poll() is None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            peak = max(peak, sum(each.memory_info().rss for each in [process, *process.children()]))
+        time.sleep(0.2)
+    if process.wait():
+        raise RuntimeError(f"{' '.join(command)} failed")
+    return {"s": time.perf_counter() - start, "MB": peak / 2**20}
+
+
+def extracting(game: str, states: int, max_leaves: int) -> dict[str, float]:
+    """eclaire.py on the pretrained agent. Resuming a finished run only collects its states."""
+    with tempfile.TemporaryDirectory() as out:
+        network = shutil.copy(ROOT / "pretrained" / game / "agent.pt", out)
+        measure("ppo_scobot.py", "--resume", "--out", out, "--eval-episodes", 0, "--num-states", states)
+        return measure("eclaire.py", "--network", network, "--max-leaves", max_leaves, "--out", Path(out, "rules"))
+
+
+def refining(game: str, steps: int) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as out:
+        budget = "--total-timesteps", steps, "--eval-episodes", 0
+        return measure("refine_rules.py", "--policy", ROOT / "pretrained" / game / "agent.pt", "--out", out, *budget)
+
+
 def ours(game: str, steps: int, *flags: str) -> dict[str, float]:
-    """ppo_scobot.py as a user runs it: its steps a second after start-up, and the peak memory of all its processes."""
+    """ppo_scobot.py as a user runs it: its steps a second after start-up, and its peak memory."""
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     with tempfile.TemporaryDirectory() as out:
-        command = [sys.executable, str(ROOT / "ppo_scobot.py"), "--game", game, "--out", out, *flags]
-        command += ["--total-timesteps", str(steps), "--eval-episodes", "0", "--num-states", "0"]
-        process, peak = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL), 0
-        while process.poll() is None:
-            try:
-                peak = max(peak, sum(each.memory_info().rss for each in [process, *process.children()]))
-            except psutil.NoSuchProcess:
-                break
-            time.sleep(1)
-        if process.wait():
-            raise RuntimeError(f"{' '.join(command)} failed")
+        budget = "--total-timesteps", steps, "--eval-episodes", 0, "--num-states", 0
+        megabytes = measure("ppo_scobot.py", "--game", game, "--out", out, *flags, *budget)["MB"]
         first, *_, last = EventAccumulator(out).Reload().Scalars("charts/SPS")
-    return {"steps/s": (last.step - first.step) / (last.wall_time - first.wall_time), "MB": peak / 2**20}
+    return {"steps/s": (last.step - first.step) / (last.wall_time - first.wall_time), "MB": megabytes}
 
 
 def ocatari_env(game: str) -> Any:
@@ -119,6 +145,11 @@ def main(args: Args) -> None:
         if "pixels" in args.parts:
             timed = ours(game, args.steps // 4, *flags, "--detector", str(ROOT / "pretrained" / game))
             row |= {f"ours from pixels, {unit}": value for unit, value in timed.items()}
+        for states in args.states if "eclaire" in args.parts else ():
+            timed = extracting(game, states, args.max_leaves)
+            row |= {f"ECLAIRE, {states} states, {unit}": value for unit, value in timed.items()}
+        if "refine" in args.parts:
+            row |= {f"refining, {unit}": value for unit, value in refining(game, args.steps).items()}
         print(f"{game}, on {cores} cores", *(f"  {name:32}{value:10.2f}" for name, value in row.items()), sep="\n")
         figures[game] = row
     if args.out:

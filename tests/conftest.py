@@ -1,8 +1,10 @@
 import json
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 ROOT = Path(__file__).parent.parent
 PRETRAINED = ROOT / "pretrained"
@@ -31,6 +33,12 @@ def run(script, *args, cwd, folder=ROOT):
     return subprocess.run(
         command(script, *args, folder=folder), cwd=cwd, env=environment, capture_output=True, text=True, timeout=240
     )
+
+
+def run_here(script, *args):
+    """Run a script's command line in this process, which saves importing torch again."""
+    with mock.patch.object(sys, "argv", [script, *map(str, args)]):
+        runpy.run_path(str(ROOT / script), run_name="__main__")
 
 
 def results(folder):

@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from conftest import PRETRAINED, ROOT, TINY_PPO, results, run
+from conftest import PRETRAINED, ROOT, TINY_PPO, results, run, run_here
 
 ARGUMENTS = {
     "tracker.py": ["--steps", 30],
@@ -18,6 +18,17 @@ ARGUMENTS = {
     "kmeans_classifier.py": ["--detector", "my detector", "--num-frames", 30],
     "eval_detector.py": ["--detector", PRETRAINED / "Pong", "--num-frames", 30],
     "eclaire.py": ["--network", "network.pt", "--states", "states.npy"],
+    "refine_rules.py": [
+        "--policy",
+        PRETRAINED / "Boxing/agent.pt",
+        "--total-timesteps",
+        16_384,
+        "--max-rules",
+        2,
+        "--eval-episodes",
+        0,
+    ],
+    "nsrl_montezuma.py": ["--load", PRETRAINED / "MontezumaRevenge/agent.pt", "--episodes", 1],
     "nsrl_blocks.py": ["--load", PRETRAINED / "blocks/ON-chains.pt", "--start", "a,c,d/b,e"],
 }
 
@@ -43,3 +54,31 @@ def test_it_runs_alone(script, tmp_path):
 def test_an_error_is_one_line_and_a_failure(tmp_path):
     done = run("play.py", "--game", "Pnog", cwd=tmp_path)
     assert done.returncode == 1 and re.fullmatch(r"error: .*nearest are Pong.*\n", done.stderr)
+
+
+@pytest.mark.parametrize("fault", ["missing", "truncated", "foreign", "newer"])
+@pytest.mark.parametrize(
+    "script, flag, good",
+    [
+        ("ppo_scobot.py", "--resume", "Pong/agent.pt"),
+        ("play.py", "--policy", "Pong/agent.pt"),
+        ("eclaire.py", "--network", "Pong/agent.pt"),
+        ("refine_rules.py", "--policy", "Pong/agent.pt"),
+        ("nsrl_blocks.py", "--load", "blocks/ON-chains.pt"),
+        ("nsrl_montezuma.py", "--load", "MontezumaRevenge/agent.pt"),
+        ("nsrl_montezuma.py", "--resume", "MontezumaRevenge/agent.pt"),
+    ],
+)
+def test_a_bad_checkpoint_is_named_and_left_alone(script, flag, good, fault, tmp_path):
+    path = tmp_path / "agent.pt"
+    if fault == "truncated":
+        path.write_bytes((PRETRAINED / good).read_bytes()[:1000])
+    elif fault == "foreign":
+        shutil.copy(PRETRAINED / ("Pong/agent.pt" if "nsrl" in script else "blocks/ON-chains.pt"), path)
+    elif fault == "newer":
+        torch.save(torch.load(PRETRAINED / good) | {"format": 2}, path)
+    before = {each: each.read_bytes() for each in tmp_path.iterdir()}
+    with pytest.raises(SystemExit) as failure:
+        run_here(script, flag, *[path] * (flag != "--resume"), "--out", tmp_path)
+    assert re.fullmatch(r"error: .*agent\.pt.*" + "format 2.*" * (fault == "newer"), failure.value.code)
+    assert {each: each.read_bytes() for each in tmp_path.iterdir()} == before
