@@ -10,8 +10,8 @@ works the joystick until the man is there. Both learn by Double DQN with priorit
 
 Departures from the paper: the controller reads RAM, learns about every location from every step, widens the gaps
 between its actions' values, and often restarts from a state that it has reached before, all of which `--paper` undoes.
-With `--paper` too, an action is held while the man is in the air, the controller's values are bounded, each predicate's
-token has a label, and the meta-controller is paid the score and fined for failure.
+With `--paper` too, an action is held while the man is in the air, the controller's values are bounded, κ is
+standardised, WithObject holds both ways, and the meta-controller is paid the score and fined for failure.
 """
 
 import copy
@@ -125,7 +125,9 @@ def ground(spot: int, has_key: bool) -> Tensor:
     matrices = torch.zeros(len(PREDICATES), ENTITIES, ENTITIES)
     at_spot, with_object, without_object, path_exist, key_to_door = matrices
     at_spot[MAN, spot] = key_to_door[KEY, DOOR] = 1
-    (with_object if has_key else without_object)[MAN, KEY] = 1
+    # "With" holds both ways. If it had the same matrix as "without", the reasoner could not tell the two apart.
+    with_object[MAN, KEY] = with_object[KEY, MAN] = has_key
+    without_object[MAN, KEY] = not has_key
     for a, b in itertools.pairwise(map(NAMES.index, NEIGHBOURS)):
         path_exist[a, b] = path_exist[b, a] = 1
     return matrices
@@ -287,12 +289,10 @@ class Attention(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.over_predicates, self.over_paths = Transformer(ENTITIES**2), Transformer(ENTITIES**2)
-        # WithObject(man,key) and WithoutObject(man,key) have the same matrix, so a token must also say what it is.
-        self.labels = nn.Parameter(0.3 * torch.randn(len(PREDICATES), ENTITIES**2))
         self.head = mlp(ENTITIES**2, len(LOCATIONS))  # MLP_a of Eq. 13, for the row of the man, who alone can move
 
     def attend(self, matrices: Tensor) -> tuple[Tensor, Tensor]:
-        tokens, on_predicates, summaries = matrices.flatten(2) + self.labels, [], []
+        tokens, on_predicates, summaries = matrices.flatten(2), [], []  # a predicate's matrix is its token
         for _ in range(HOPS):
             weights, tokens = self.over_predicates(tokens)
             on_predicates.append(weights)
@@ -300,7 +300,9 @@ class Attention(nn.Module):
         return torch.stack(on_predicates, 1), self.over_paths(torch.stack(summaries, 1))[0]
 
     def forward(self, matrices: Tensor) -> Tensor:
-        return self.head(10 * multi_hop(matrices, *self.attend(matrices)))  # even attention makes κ's entries 1/20
+        """Takes all of the states, so as to standardise κ over them: the key shows in one faint entry."""
+        kappa = multi_hop(matrices, *self.attend(matrices))
+        return self.head((kappa - kappa.mean(0)) / (kappa.detach().std(0) + 1e-4))
 
 
 def make_meta(args: Args) -> nn.Module:

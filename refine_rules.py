@@ -10,6 +10,8 @@ Needs relations.py and tracker.py.
 2. Propose: several lists imitate the network where its choice matters, and are cut down to size. Play picks one.
 3. Tune: leave the network behind. Follow the natural gradient of the return, and swap terms for better ones.
 4. Harden the rules, round their numbers, and keep the version that plays best.
+
+Your own rules come without a critic, and may be far from their best. CMA-ES searches their numbers instead.
 """
 
 import contextlib
@@ -73,6 +75,7 @@ MOST_RULES, MOST_NUMBERS = 100, 2000
 NUM_ENVS, NUM_STEPS = 64, 64
 BATCH = NUM_ENVS * NUM_STEPS
 LESSONS = 70  # batches of imitation
+TRIAL = 6  # batches that a generation of CMA-ES plays
 CHECKS = 5  # versions that are scored during tuning
 
 
@@ -216,31 +219,19 @@ def gae(rewards: Tensor, values: Tensor, ended: Tensor, gamma: float, gae_lambda
 
 
 class Arena:
-    """The games, and a critic that judges each action played in them. A network hands on its own critic and units."""
+    """The games, and the units of x. A network hands on its own units, which its critic needs."""
 
     def __init__(self, envs: relations.VectorEnv, given: Network | Rules, seed: int) -> None:
-        self.envs, self.features, self.rng, self.steps = envs, envs.reset(seed=seed)[0], np.random.default_rng(seed), 0
-        self.states = np.concatenate([self.play(given)[0][:-1] for _ in range(3)]).reshape(-1, self.features.shape[1])
+        self.envs, self.features, self.rng = envs, envs.reset(seed=seed)[0], np.random.default_rng(seed)
+        self.steps, self.states = 0, self.features[:0]
+        for _ in range(3):
+            self.play(given)
         self.mean, self.std = self.states.mean(0), self.states.std(0).clip(min=0.1)
-        self.gamma, self.reward_unit, self.clip_reward, self.aversion = 0.99, 1.0, False, 1.0
-        sizes, weights = [len(self.mean), 128, 128, 1], {}
-        if isinstance(given, Network) and given.training:
-            settings, agent = given.training["args"], given.training["agent"]
-            self.mean, self.std, self.reward_unit = given.mean, given.std, agent["return_moments.std"].item()
-            self.gamma, self.aversion = settings["gamma"], settings["loss_aversion"]
-            self.clip_reward = settings.get("clip_reward", settings["norm_reward"])
-            sizes[1:-1] = [settings["critic_width"]] * settings["hidden_layers"]
-            weights = {name.removeprefix("critic."): each for name, each in agent.items() if name.startswith("critic.")}
-        layers = [layer for pair in itertools.pairwise(sizes) for layer in (nn.Linear(*pair), nn.ReLU())]
-        self.critic = nn.Sequential(*layers[:-1])
-        self.critic.load_state_dict(weights or self.critic.state_dict())
-        self.optimizer = torch.optim.Adam(self.critic.parameters(), 3e-4 if weights else 2e-3, fused=True)
+        if isinstance(given, Network):
+            self.mean, self.std = given.mean, given.std
 
     def standardise(self, states: np.ndarray) -> Tensor:
         return nn.functional.pad(torch.from_numpy((states - self.mean) / self.std), (0, 1), value=1)
-
-    def value(self, x: Tensor) -> Tensor:
-        return self.critic(x[..., :-1].clamp(-10, 10))[..., 0]
 
     def sample(self, rules: SoftRules, states: np.ndarray) -> np.ndarray:
         logits = rules.policy(rules.holds(self.standardise(states))).log().numpy()
@@ -254,23 +245,42 @@ class Arena:
             states.append(self.features)
             rest.append((actions, rewards.astype(np.float32), terminated | truncated))
         self.steps += BATCH
+        self.states = np.concatenate([self.states, *states[:-1]])[-20_000:]  # the latest, for rounding
         return [np.stack(each) for each in (states, *zip(*rest, strict=True))]
 
-    def batch(self, policy: relations.Policy, aversion: float, gae_lambda: float, critic_epochs: int) -> Batch:
-        states, actions, points, ended = self.play(policy)
-        seen, x = states[:-1].reshape(-1, len(self.mean)), self.standardise(states)
-        self.states = np.concatenate([self.states, seen])[-20_000:]  # the latest, for rounding
-        rewards = torch.from_numpy(np.sign(points) if self.clip_reward else points) / self.reward_unit
+
+class Critic:
+    """The network's own critic, with the settings that it was trained under."""
+
+    def __init__(self, teacher: Network, arena: Arena) -> None:
+        settings, agent = teacher.training["args"], teacher.training["agent"]
+        self.arena, self.gamma, self.aversion = arena, settings["gamma"], settings["loss_aversion"]
+        self.unit, self.clip = agent["return_moments.std"].item(), settings.get("clip_reward", settings["norm_reward"])
+        sizes = len(arena.mean), *[settings["critic_width"]] * settings["hidden_layers"], 1
+        layers = [layer for pair in itertools.pairwise(sizes) for layer in (nn.Linear(*pair), nn.ReLU())]
+        self.network = nn.Sequential(*layers[:-1])
+        self.network.load_state_dict({name: agent[f"critic.{name}"] for name in self.network.state_dict()})
+        self.optimizer = torch.optim.Adam(self.network.parameters(), 3e-4, fused=True)
+
+    def value(self, x: Tensor) -> Tensor:
+        return self.network(x[..., :-1].clamp(-10, 10))[..., 0]
+
+    def watch(self, policy: relations.Policy, aversion: float, gae_lambda: float, epochs: int) -> Batch:
+        """Play a batch, judge each of its actions, and learn from it for some epochs."""
+        states, actions, points, ended = self.arena.play(policy)
+        x, rewards = self.arena.standardise(states), torch.from_numpy(np.sign(points) if self.clip else points)
+        rewards = rewards / self.unit
         rewards[rewards < 0] *= aversion
         values = self.value(x).detach()
         advantages = gae(rewards, values, torch.from_numpy(ended), self.gamma, gae_lambda)
         x, returns = x[:-1].flatten(0, 1), (advantages + values[:-1]).flatten()
-        for rows in (rows for _ in range(critic_epochs) for rows in torch.randperm(len(x)).split(512)):
+        for rows in (rows for _ in range(epochs) for rows in torch.randperm(len(x)).split(512)):
             self.optimizer.zero_grad()
             nn.functional.mse_loss(self.value(x[rows]), returns[rows]).backward()
             self.optimizer.step()
-        chosen = torch.eye(len(self.envs.focus.actions))[actions.flatten()]
-        return Batch(seen, x, chosen, ((advantages - advantages.mean()) / (advantages.std() + 1e-8)).flatten())
+        advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+        chosen = torch.eye(len(self.arena.envs.focus.actions))[actions.flatten()]
+        return Batch(states[:-1].reshape(len(x), -1), x, chosen, advantages.flatten())
 
 
 # ---- From and to rules.json ----
@@ -372,12 +382,12 @@ class Judge:
         self.writer.close()
 
 
-def propose(arena: Arena, judge: Judge, teacher: Network, lessons: int, args: Args) -> SoftRules:
+def propose(arena: Arena, judge: Judge, critic: Critic, teacher: Network, args: Args) -> SoftRules:
     """DAgger (Ross et al. 2011): the candidates take over the play by degrees, and the network labels the states."""
     assert args.max_rules and args.max_numbers and args.candidates
     actions, shape = len(judge.focus.actions), (args.max_rules, CONDITIONS, len(arena.mean) + 1)
     common = np.argsort(-np.bincount(teacher(arena.states), minlength=actions), kind="stable")
-    candidates, memory = [], []
+    candidates, memory, lessons = [], [], min(LESSONS, args.total_timesteps // (4 * BATCH))
     for i in range(args.candidates):  # each rule starts with a leaning to one of the network's common actions
         leaning = torch.eye(actions)[np.resize(np.roll(common[: max(args.max_rules // 2, 3)], i), args.max_rules + 1)]
         candidates.append(SoftRules(0.1 * torch.randn(shape), torch.ones(shape, dtype=torch.bool), 2 * leaning))
@@ -389,7 +399,7 @@ def propose(arena: Arena, judge: Judge, teacher: Network, lessons: int, args: Ar
         return np.where(luck[1] < 0.03, arena.rng.integers(actions, size=len(states)), chosen)
 
     for lesson, progress in enumerate(np.arange(1, lessons + 1) / lessons):
-        batch = arena.batch(policy, arena.aversion, gae_lambda=0.5, critic_epochs=0 if teacher.training else 2)
+        batch = critic.watch(policy, critic.aversion, gae_lambda=0.5, epochs=0)
         logits = torch.from_numpy(teacher.logits(batch.states))
         # A network is as sure of its idle habits as of the moves that win. The critic's surprise tells them apart.
         surprise = (batch.advantages - batch.advantages.median()).abs() ** 1.5 + 1e-6
@@ -421,13 +431,14 @@ def propose(arena: Arena, judge: Judge, teacher: Network, lessons: int, args: Ar
     return candidates[best]
 
 
-def tune(arena: Arena, judge: Judge, rules: SoftRules, restructure: bool, args: Args) -> None:
+def tune(arena: Arena, judge: Judge, critic: Critic, rules: SoftRules, args: Args) -> None:
+    assert args.max_numbers
     recent, unscored = deque[tuple[Tensor, ...]](maxlen=10), 0
     batches = (args.total_timesteps - arena.steps) // BATCH
     for done in range(1, batches + 1):
         progress, unscored = (done - 1) / batches, unscored + 1
-        aversion = arena.aversion + (args.loss_aversion - arena.aversion) * min(1, 2 * progress)
-        batch = arena.batch(partial(arena.sample, rules), aversion, args.gae_lambda, critic_epochs=2)
+        aversion = critic.aversion + (args.loss_aversion - critic.aversion) * min(1, 2 * progress)
+        batch = critic.watch(partial(arena.sample, rules), aversion, args.gae_lambda, epochs=2)
         recent.append(batch[1:])
         x, chosen, advantages = map(torch.cat, zip(*recent, strict=True))
         size = args.step_size * min(1, done / 10, 2 - 2 * progress) ** 2  # the first steps have little to measure by
@@ -436,13 +447,37 @@ def tune(arena: Arena, judge: Judge, rules: SoftRules, restructure: bool, args: 
         judge.log(rules, arena.steps)
         if done % 10 and done < batches:
             continue
-        if restructure and args.max_numbers:
-            prune(rules, x, chosen, advantages, args.max_numbers, TERMS)
+        prune(rules, x, chosen, advantages, args.max_numbers, TERMS)
         if unscored >= batches / CHECKS or done == batches:
             unscored = 0
-            judge.score(harden(rules, arena, tidy=restructure))
-        if restructure and args.max_numbers and progress < 0.5:  # new terms have ten batches to displace old ones
+            judge.score(harden(rules, arena, tidy=True))
+        if progress < 0.5:  # new terms have ten batches to displace old ones
             grow(rules, x, chosen, advantages, args.max_numbers // 7)
+
+
+def evolve(arena: Arena, judge: Judge, rules: SoftRules, args: Args) -> None:
+    """CMA-ES (Hansen 2016) on the numbers of hard rules. Each game plays its own variant for a few hundred steps."""
+    import cma  # slow to import, and --help does not need it
+
+    start, actions = rules.weights[rules.used].numpy(), rules.logits.argmax(1)
+    options = {"popsize": NUM_ENVS, "seed": 1 + arena.rng.integers(2**31), "verbose": -9}
+    search = cma.CMAEvolutionStrategy(start, 3.5 / math.sqrt(len(start)), options)
+    weights = torch.zeros(NUM_ENVS, *rules.weights.shape)
+
+    def policy(states: np.ndarray) -> np.ndarray:
+        fires = (torch.einsum("nf,nrcf->nrc", arena.standardise(states), weights) >= 0).all(-1)
+        return actions[nn.functional.pad(fires.int(), (0, 1), value=1).argmax(1)].numpy()
+
+    generations = (args.total_timesteps - arena.steps) // (TRIAL * BATCH)
+    for done in range(1, generations + 1):
+        variants = search.ask()
+        weights[:, rules.used] = torch.from_numpy(np.array(variants)).float()
+        points = np.sum([arena.play(policy)[2] for _ in range(TRIAL)], axis=(0, 1))  # [variants]
+        search.tell(variants, (-points).tolist())
+        judge.log(rules, arena.steps)
+        if (generations - done) % math.ceil(generations / CHECKS) == 0:
+            rules.weights[rules.used] = torch.from_numpy(search.mean).float()
+            judge.score(harden(rules, arena, tidy=False))
 
 
 def train(args: Args, given: Network | Rules, focus: Focus, out: Path) -> int:
@@ -452,13 +487,12 @@ def train(args: Args, given: Network | Rules, focus: Focus, out: Path) -> int:
         contextlib.closing(Judge(args, focus, out)) as judge,
     ):
         if isinstance(given, Rules):
-            judge.score(given.listed)  # so that tuning never hands back worse than it was given
-        arena = Arena(envs, given, args.seed)
-        if isinstance(given, Rules):
-            tune(arena, judge, soften(given, arena), False, args)
+            save(judge.path, judge.header | given.listed)
+            judge.score(given.listed)  # so that the search never hands back worse than it was given
+            evolve(arena := Arena(envs, given, args.seed), judge, soften(given, arena), args)
         else:
-            lessons = min(LESSONS, args.total_timesteps // (4 * BATCH))
-            tune(arena, judge, propose(arena, judge, given, lessons, args), True, args)
+            critic = Critic(given, arena := Arena(envs, given, args.seed))
+            tune(arena, judge, critic, propose(arena, judge, critic, given, args), args)
     return arena.steps + judge.steps
 
 
@@ -472,6 +506,8 @@ def main(args: Args) -> None:
         raise ValueError("no setting can be negative, and --gae-lambda must be at most 1")
     given, focus, _ = relations.load_policy(args.policy, detector=args.detector)
     if isinstance(given, Network):
+        if not given.training:
+            raise ValueError(f"{args.policy} has no critic; give an agent.pt as ppo_scobot.py writes it")
         wide = len(focus.actions) > 6
         args.max_rules = args.max_rules or (24 if wide else 8)
         args.max_numbers = args.max_numbers or args.max_rules * (8 if wide else 5)

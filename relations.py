@@ -491,7 +491,7 @@ class Network:
 
     def __init__(self, saved: dict[str, Any]) -> None:
         check_format(saved)
-        self.training = saved.get("training")  # the critic and the settings
+        self.training = saved.get("training", {})  # the critic and the settings
         self.tensors = [each.numpy() for each in saved["actor"].values()]  # weight, bias, weight, bias, ...
         self.mean, self.std, self.clip = (np.asarray(saved["normaliser"][key], "f") for key in ("mean", "std", "clip"))
         if (self.tensors[0].shape[1], len(self.tensors[-1])) != (len(saved["features"]), len(saved["actions"])):

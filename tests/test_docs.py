@@ -28,7 +28,7 @@ def commands(page):
     return [shlex.split(line, comments=True) for line in re.findall(r"python (\w+\.py.*)", blocks)]
 
 
-@pytest.mark.parametrize("page", filter(commands, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
 def test_the_commands_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "pretrained").symlink_to(PRETRAINED)

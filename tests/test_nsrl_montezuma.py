@@ -1,4 +1,5 @@
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -93,15 +94,12 @@ def test_replay_priorities_by_hand():
     assert [each.obs for each in replay.transitions] == [3, 1, 2] and replay.priorities == pytest.approx([5, 2, 5])
 
 
-def test_the_reasoner_is_that_of_blocks_world_with_labels():
+def test_the_reasoner_is_that_of_blocks_world():
     ours, theirs = nsrl.Attention(), nsrl_blocks.Attention()
-    theirs.load_state_dict(ours.state_dict(), strict=False)
-    assert not torch.allclose(ours(STATES[0, None]), ours(STATES[1, None]), atol=1e-6)
-    torch.nn.init.zeros_(ours.labels)
-    assert torch.allclose(ours(STATES[0, None]), ours(STATES[1, None]), atol=1e-6)  # unlabelled, it cannot see the key
-    assert torch.equal(
-        nsrl.multi_hop(STATES, *ours.attend(STATES)), nsrl_blocks.multi_hop(STATES, *theirs.attend(STATES))
-    )
+    theirs.load_state_dict(ours.state_dict(), strict=False)  # all but the head
+    kappa = nsrl.multi_hop(STATES, *ours.attend(STATES))
+    assert torch.equal(kappa, nsrl_blocks.multi_hop(STATES, *theirs.attend(STATES)))
+    assert (kappa[:, KEY, nsrl.MAN] > 0).tolist() == [False, True] * 6  # it shows who holds the key
 
 
 def test_rule_confidences_add_up_to_kappa():
@@ -116,19 +114,37 @@ def test_rule_confidences_add_up_to_kappa():
 def test_the_meta_controller_learns_the_order(kind):
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    learner, rng = nsrl.Learner(nsrl.make_meta(Args(kind)), nsrl.meta_loss, 100, 128, 2e-3), np.random.default_rng(0)
+    learner, rng = nsrl.Learner(nsrl.make_meta(Args(kind)), nsrl.meta_loss, 100, 128, 1e-3), np.random.default_rng(0)
     for state, goal in np.ndindex(12, 6):  # options that never fail
         fetched, opened = goal == KEY and not state % 2, goal == DOOR and state % 2
         after = 2 * goal + (state % 2 or fetched)
         learner.replay.add(Transition(state, goal, -0.5 + 10 * fetched + 30 * opened, 0.9 * (not opened), after))
-    for step in range(600):
-        learner.update(step / 600, 16, rng)
+    for step in range(500):
+        learner.update(step / 1500, 16, rng)
     assert learner.network(STATES).argmax(1).tolist() == [KEY, DOOR] * 6
 
 
-def test_the_controller_learns_to_reach_the_door(tmp_path):
-    nsrl.main(Args(total_timesteps=30_000, eval_frequency=0, episodes=1, out=tmp_path))
-    assert sum(results(tmp_path)["reached"].values()) >= 1
+def test_the_controller_learns_to_climb_back_up():
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    agent, room, rng = nsrl.Agent(Args()), Room(Args(), 0), np.random.default_rng(0)
+    learner = nsrl.Learner(agent.controller, partial(nsrl.controller_loss, gap=0.7), 3000, 128, 2e-3)
+    room.reset(noops=0)
+    room.choose(KEY)
+    for _ in range(5):
+        room.step(5)  # down the ladder
+    start = room.snapshot()
+    for step in range(3000):
+        if step % 15 == 0 or room.over:
+            room.begin(*start)
+            room.choose(KEY)
+        learner.replay.add(room.step(rng.integers(8))[0]._replace(weight=np.ones(6)))
+    for step in range(500):
+        learner.update(step / 500, 16, rng)
+    room.begin(*start)
+    before = room.steps
+    assert room.obs[1] < 220 and carry_out(agent, room, NAMES.index("middle_ladder")).reward == -0.5
+    assert room.steps - before <= 8
 
 
 def test_the_pretrained_agent_scores_400_and_needs_its_meta_controller(tmp_path, monkeypatch):
