@@ -3,7 +3,7 @@
     python refine_rules.py --policy pretrained/Pong/agent.pt    # find rules, with the network's advice
     python refine_rules.py --policy my_rules.json               # keep my rules, and fit their numbers
 
-Finds at most eight rules that score about 20 in Pong, in about ten minutes on one core. It uses all that there are.
+Finds at most eight rules that score about 20.3 in Pong, in about ten minutes on one core. It uses all that there are.
 Needs relations.py and tracker.py.
 
 1. Soften: a condition holds with probability sigmoid(its weighted sum), so a rule list is a policy with gradients.
@@ -59,7 +59,7 @@ class Args:
     total_timesteps: int = 2_000_000
     """agent steps to learn from; the games that choose the best version add to them"""
     candidates: int | None = None
-    """lists that imitate the network, of which the best is tuned (default: 8, or fewer for many rules or few steps)"""
+    """rule lists to propose, at most one for each 100,000 steps (default: 8, or fewer if they have many rules)"""
     step_size: float = 0.002
     """the KL divergence by which noise alone moves the policy in a step; it falls to 0 from half-way"""
     gae_lambda: float = 0.85
@@ -468,11 +468,12 @@ def evolve(arena: Arena, judge: Judge, rules: SoftRules, args: Args) -> None:
         fires = (torch.einsum("nf,nrcf->nrc", arena.standardise(states), weights) >= 0).all(-1)
         return actions[nn.functional.pad(fires.int(), (0, 1), value=1).argmax(1)].numpy()
 
-    generations = (args.total_timesteps - arena.steps) // (TRIAL * BATCH)
+    batches = (args.total_timesteps - arena.steps) // BATCH
+    generations = max(batches // TRIAL, 1)
     for done in range(1, generations + 1):
         variants = search.ask()
         weights[:, rules.used] = torch.from_numpy(np.array(variants)).float()
-        points = np.sum([arena.play(policy)[2] for _ in range(TRIAL)], axis=(0, 1))  # [variants]
+        points = np.sum([arena.play(policy)[2] for _ in range(min(TRIAL, batches))], axis=(0, 1))  # [variants]
         search.tell(variants, (-points).tolist())
         judge.log(rules, arena.steps)
         if (generations - done) % math.ceil(generations / CHECKS) == 0:
@@ -499,7 +500,9 @@ def train(args: Args, given: Network | Rules, focus: Focus, out: Path) -> int:
 def main(args: Args) -> None:
     if args.total_timesteps < (least := 4 * BATCH):
         raise ValueError(f"--total-timesteps must be at least {least}")
-    for name, least, most in ("max_rules", 1, MOST_RULES), ("max_numbers", 2, MOST_NUMBERS), ("candidates", 1, 64):
+    affordable = max(1, min(NUM_ENVS, args.total_timesteps // 100_000))  # each candidate's trial costs steps
+    limits = ("max_rules", 1, MOST_RULES), ("max_numbers", 2, MOST_NUMBERS), ("candidates", 1, affordable)
+    for name, least, most in limits:
         if getattr(args, name) is not None and not least <= getattr(args, name) <= most:
             raise ValueError(f"--{name.replace('_', '-')} must be between {least} and {most}")
     if min(args.seed, args.eval_episodes, args.workers or 0, args.step_size) < 0 or not 0 <= args.gae_lambda <= 1:
@@ -511,7 +514,7 @@ def main(args: Args) -> None:
         wide = len(focus.actions) > 6
         args.max_rules = args.max_rules or (24 if wide else 8)
         args.max_numbers = args.max_numbers or args.max_rules * (8 if wide else 5)
-        args.candidates = args.candidates or max(1, min(8, 64 // args.max_rules, args.total_timesteps // 100_000))
+        args.candidates = args.candidates or max(1, min(8, 64 // args.max_rules, affordable))
     else:
         rules, _, numbers = given.size().values()
         most_rules, most_numbers = args.max_rules or MOST_RULES, args.max_numbers or MOST_NUMBERS

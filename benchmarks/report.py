@@ -214,9 +214,9 @@ class Report:
                     (count(self.runs[a]), score(self.runs[b])) for _, a, count, b in group if {a, b} <= set(self.runs)
                 ]
                 axes.scatter(*np.reshape(xy, (-1, 2)).T, color=f"C{colour}", marker="osD^"[colour], label=label)
-            low, high, paper = {"pong": (14, 21.2, 15.0), "boxing": (85, 100.5, 91.2)}[game]
+            paper = max(TABLE_1[game, "ram", "ECLAIRE"])
             axes.axhline(paper, color="grey", linestyle=":", label="the paper's best rules")
-            axes.set(title=game.title(), xscale="log", xlim=(10, 1e5), ylim=(low, high), ylabel="score")
+            axes.set(title=game.title(), xscale="log", xlim=(10, 1e5), ylabel="score")
             axes.set_xlabel("numbers in the policy")
         figure.legend(*axes.get_legend_handles_labels(), loc="outside right center", frameon=False)
         figure.savefig(path, dpi=100)
