@@ -64,7 +64,7 @@ class Args:
     num_envs: int = 16
     """games played side by side; the controller is updated once for each action that they all take"""
     buffer_size: int = 200_000
-    """transitions in the controller's replay; with pixels, each takes about 10 kB"""
+    """transitions in the controller's replay; with pixels, each takes 56 kB"""
     batch_size: int = 256
     """transitions in each of the controller's updates"""
     learning_rate: float = 2e-3
@@ -89,10 +89,10 @@ class Args:
 
 
 PAPER: dict[str, Any] = dict(
-    controller="pixels", total_timesteps=1_800_000, num_envs=4, batch_size=128, learning_rate=1e-4,
-    meta_learning_rate=1e-4, target_network_frequency=500, hindsight=False, restarts=0.0, gap=0.0,
+    controller="pixels", total_timesteps=1_800_000, num_envs=4, buffer_size=100_000, batch_size=128,
+    learning_rate=1e-4, meta_learning_rate=1e-4, target_network_frequency=500, hindsight=False, restarts=0.0, gap=0.0,
 )  # fmt: skip
-PIXELS: dict[str, Any] = dict(buffer_size=100_000, batch_size=64, learning_rate=5e-4)
+PIXELS: dict[str, Any] = dict(buffer_size=30_000, batch_size=64, learning_rate=5e-4)
 FORMAT = 1
 HOPS = 4  # T, the longest chain
 ENTITIES = 8  # six locations, the man, and a blank so that four attention heads can share 8 x 8 numbers
@@ -187,7 +187,7 @@ class Room:
         if not self.pixels:
             return self.ram[X], self.ram[Y], self.ram[SKULL], skull_speed, action
         frame = np.asarray(Image.fromarray(self.ale.getScreenGrayscale()).resize((84, 84), Image.Resampling.BOX))
-        return (*before[1:], frame) if before else (frame,) * 4  # neighbouring steps share their frames in the replay
+        return (*before[1:], frame) if before else (frame,) * 4
 
     @property
     def state(self) -> int:
@@ -364,19 +364,22 @@ class Replay:
     """Transitions, drawn in proportion to the square root of their last error (Schaul et al. 2015)."""
 
     def __init__(self, capacity: int) -> None:
-        self.transitions: list[Transition] = []
+        self.columns: list[np.ndarray] = []  # allocated once: lasting small arrays would fragment the heap
         self.priorities, self.added, self.highest = np.zeros(capacity), 0, 1.0
 
     def add(self, transition: Transition) -> None:
         row = self.added % len(self.priorities)
-        self.transitions[row : row + 1] = [transition]
+        values = list(map(np.asarray, transition))
+        self.columns = self.columns or [np.zeros((len(self.priorities), *x.shape), x.dtype) for x in values]
+        for column, value in zip(self.columns, values, strict=True):
+            column[row] = value
         self.priorities[row], self.added = self.highest, self.added + 1  # so that it is soon replayed
 
     def sample(self, size: int, beta: float, rng: np.random.Generator) -> tuple[np.ndarray, Transition]:
         """Rows, and their transitions as tensors. With beta = 1, the weights undo the bias of the draw in full."""
-        totals = self.priorities[: len(self.transitions)].cumsum()
+        totals = self.priorities[: self.added].cumsum()
         rows = totals.searchsorted(rng.random(size) * totals[-1])
-        batch = Transition(*map(np.array, zip(*(self.transitions[row] for row in rows), strict=True)))
+        batch = Transition(*(column[rows] for column in self.columns))
         weights = self.priorities[rows] ** -beta
         batch = batch._replace(weight=(batch.weight.T * weights / weights.mean()).T)
         return rows, Transition(*(torch.from_numpy(x.astype(np.float32) if x.dtype == float else x) for x in batch))

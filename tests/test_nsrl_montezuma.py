@@ -91,7 +91,7 @@ def test_replay_priorities_by_hand():
     assert np.bincount(rows) / 20_000 == pytest.approx([1 / 8, 2 / 8, 5 / 8], abs=0.01)
     assert np.bincount(batch.obs, batch.weight) / 20_000 == pytest.approx([1 / 3] * 3, abs=0.015)  # the bias is undone
     replay.add(Transition(3, 0, 0.0, 0.0, 0))  # replaces the oldest, at the highest priority yet
-    assert [each.obs for each in replay.transitions] == [3, 1, 2] and replay.priorities == pytest.approx([5, 2, 5])
+    assert replay.columns[0].tolist() == [3, 1, 2] and replay.priorities == pytest.approx([5, 2, 5])
 
 
 def test_the_reasoner_is_that_of_blocks_world():
@@ -118,7 +118,7 @@ def test_the_meta_controller_learns_the_order(kind):
     for state, goal in np.ndindex(12, 6):  # options that never fail
         fetched, opened = goal == KEY and not state % 2, goal == DOOR and state % 2
         after = 2 * goal + (state % 2 or fetched)
-        learner.replay.add(Transition(state, goal, -0.5 + 10 * fetched + 30 * opened, 0.9 * (not opened), after))
+        learner.replay.add(Transition(state, goal, -0.5 + 10 * fetched + 30 * opened, 0.9 * (not opened), int(after)))
     for step in range(500):
         learner.update(step / 1500, 16, rng)
     assert learner.network(STATES).argmax(1).tolist() == [KEY, DOOR] * 6
