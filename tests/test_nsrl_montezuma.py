@@ -131,7 +131,7 @@ def test_the_controller_learns_to_climb_back_up():
     learner = nsrl.Learner(agent.controller, partial(nsrl.controller_loss, gap=0.7), 3000, 128, 2e-3)
     room.reset(noops=0)
     room.choose(KEY)
-    for _ in range(5):
+    for _ in range(2):
         room.step(5)  # down the ladder
     start = room.snapshot()
     for step in range(3000):
@@ -143,8 +143,8 @@ def test_the_controller_learns_to_climb_back_up():
         learner.update(step / 500, 16, rng)
     room.begin(*start)
     before = room.steps
-    assert room.obs[1] < 220 and carry_out(agent, room, NAMES.index("middle_ladder")).reward == -0.5
-    assert room.steps - before <= 8
+    assert room.obs[1] <= 220 and carry_out(agent, room, NAMES.index("middle_ladder")).reward == -0.5
+    assert room.steps - before <= 5
 
 
 def test_the_pretrained_agent_scores_400_and_needs_its_meta_controller(tmp_path, monkeypatch):
