@@ -3,7 +3,7 @@
     python nsrl_montezuma.py
     python nsrl_montezuma.py --load pretrained/MontezumaRevenge/agent.pt --gif
 
-Learns to fetch the key and open the door, which scores 400, in about three minutes on one core. Needs no sibling file.
+Learns to fetch the key and open the door, which scores 400, in about four minutes on one core. Needs no sibling file.
 
 A meta-controller reasons over the room's predicates and picks a location, as the atom Move(man, location). A controller
 works the joystick until the man is there. Both learn by Double DQN with prioritised replay. No route is given.

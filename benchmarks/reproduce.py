@@ -115,7 +115,7 @@ def stages(table: Table, paper: bool) -> list[list[Job]]:
         return [[[(f"blocks-{t}-{r}-{s}", f"nsrl_blocks.py --task {t} --reasoner {r} --seed {s}")] for t, r, s in runs]]
     flags_of = {f"{meta}-{s}": f"--meta {meta} --seed {s}" for meta in ("attention", "mlp") for s in SEEDS} | {
         "sticky": "--sticky 0.25 --total-timesteps 600000 --eval-frequency 50000",
-        "pixels": "--controller pixels --total-timesteps 70000 --eval-frequency 0 --episodes 10",
+        "pixels": "--controller pixels --total-timesteps 160000 --eval-frequency 0 --episodes 10",
     }
     return [[[(f"montezuma-{name}", f"nsrl_montezuma.py {flags}")] for name, flags in flags_of.items()]]
 
