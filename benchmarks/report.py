@@ -193,7 +193,12 @@ class Report:
         ]
         rows = [
             [label, *((self.each if "{}" in name else self.one)(f"montezuma-{name}", *column) for column in columns)]
-            for name, label in [("attention-{}", "NSRL"), ("mlp-{}", "h-DQN"), ("sticky", "NSRL, sticky actions 0.25")]
+            for name, label in [
+                ("attention-{}", "NSRL"),
+                ("mlp-{}", "h-DQN"),
+                ("sticky", "NSRL, sticky actions 0.25"),
+                ("sticky-long", "the same, for 600,000 steps"),
+            ]
         ]
         header = "Agent|Steps until 27 score 400|400s at the end|Score|With an untrained meta-controller|Minutes"
         return markdown(header, rows)

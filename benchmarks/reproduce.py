@@ -114,7 +114,8 @@ def stages(table: Table, paper: bool) -> list[list[Job]]:
         runs = itertools.product(report.TASKS, report.REASONERS, SEEDS)
         return [[[(f"blocks-{t}-{r}-{s}", f"nsrl_blocks.py --task {t} --reasoner {r} --seed {s}")] for t, r, s in runs]]
     flags_of = {f"{meta}-{s}": f"--meta {meta} --seed {s}" for meta in ("attention", "mlp") for s in SEEDS} | {
-        "sticky": "--sticky 0.25 --total-timesteps 600000 --eval-frequency 50000",
+        "sticky": "--sticky 0.25",
+        "sticky-long": "--sticky 0.25 --total-timesteps 600000 --eval-frequency 50000",
         "pixels": "--controller pixels --total-timesteps 160000 --eval-frequency 0 --episodes 10",
     }
     return [[[(f"montezuma-{name}", f"nsrl_montezuma.py {flags}")] for name, flags in flags_of.items()]]
