@@ -73,7 +73,7 @@ def make_emulator(game: str, seed: int) -> ale_py.ALEInterface:
     """The emulator of `ALE/<game>-v5`, without the Gymnasium layers, which copy the screen at every step."""
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
     ale = ale_py.ALEInterface()
-    ale.setInt("random_seed", seed % 2**31)
+    ale.setInt("random_seed", (seed + 2**31) % 2**32 - 2**31)  # as a 32-bit integer
     ale.setInt("frame_skip", 4)
     ale.setFloat("repeat_action_probability", 0.25)
     ale.setInt("max_num_frames_per_episode", 108_000)

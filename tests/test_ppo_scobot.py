@@ -56,7 +56,7 @@ def test_soap_solves_correlated_least_squares_sooner_than_adam():
 
 def test_it_learns_to_box(tmp_path):
     sizes = dict(num_envs=16, minibatch_size=256, total_timesteps=100_000, workers=None)
-    ppo.main(tiny(tmp_path, game="Boxing", eval_episodes=4, **sizes))
+    ppo.main(tiny(tmp_path, game="Boxing", clip_reward=True, eval_episodes=4, **sizes))
     assert np.mean(results(tmp_path)["returns"]) > 15  # random play scores about 0
 
 
@@ -71,7 +71,10 @@ def test_seeds_repeat_and_play_reproduces_the_evaluation(tmp_path):
     states = np.load(tmp_path / "a/states.npz")["states"]
     agent = ppo.Agent(len(a["features"]), 18, tiny(None, hidden_layers=1))
     agent.load_state_dict(a["training"]["agent"])
-    assert len(states) == 100 and (play.load_network(tmp_path / "a/agent.pt")[0](states) == agent.greedy(states)).all()
+    assert (
+        len(states) == 100
+        and (play.relations.load_policy(tmp_path / "a/agent.pt")[0](states) == agent.greedy(states)).all()
+    )
     play.main(play.Args(policy=tmp_path / "a/agent.pt", episodes=2, out=tmp_path / "play"))
     assert results(tmp_path / "play")["returns"] == results(tmp_path / "a")["returns"]
     with pytest.raises(ValueError, match="choose another --out"):
@@ -95,7 +98,7 @@ def test_loading_never_runs_code(tmp_path):
             return open, (str(tmp_path / "sprung"), "w")
 
     torch.save({"format": 1, "training": Trap()}, tmp_path / "agent.pt")
-    for load in ppo.load, play.load_network:
+    for load in ppo.load, play.relations.load_policy:
         with pytest.raises(ValueError, match="damaged"):
             load(tmp_path / "agent.pt")
     assert not (tmp_path / "sprung").exists()
