@@ -37,6 +37,7 @@ import gymnasium as gym
 import numpy as np
 import tyro
 from PIL import ImageColor
+from scipy.sparse import csr_array
 
 import tracker
 from tracker import Objects, choose
@@ -217,13 +218,19 @@ def arity(relation: str) -> int:
     return len({"a", "b"} & set(inspect.signature(RELATIONS[relation]).parameters))
 
 
+def object_name(name: str, known: list[str]) -> str:
+    """`Chicken1` also names a class of one: RAM has two chickens in Freeway, and a detector sees the one that moves."""
+    alone = [each for each in known if f"{each}1".lower() == name.lower()]
+    return alone[0] if alone and name not in known else choose(name, known, "object")
+
+
 def parse(feature: str, objects: list[str]) -> tuple[str, list[str]]:
     """`DY(player, ball)` as `("dy", ["Player", "Ball"])`."""
     name, *arguments = re.findall(r"[^\s(),]+", feature) or [""]
     relation = choose(name, RELATIONS, "relation")
     if arguments and len(arguments) != arity(relation):
         raise ValueError(f"{feature}: {relation} takes {arity(relation)} object(s)")
-    return relation, [choose(argument, objects, "object") for argument in arguments]
+    return relation, [object_name(argument, objects) for argument in arguments]
 
 
 def spell(relation: str, arguments: Any) -> str:
@@ -276,7 +283,7 @@ def make_focus(
             rank = [i for most in games.source.classes.values() for i in range(most)]
             few = [slot for slot in np.argsort(rank, kind="stable")[:24] if rank[slot] < 4]
             objects, relations, actions = known if paper else [known[slot] for slot in sorted(few)], PAPER, []
-        objects = list(dict.fromkeys(choose(name, known, "object") for name in objects))
+        objects = list(dict.fromkeys(object_name(name, known) for name in objects))
         actions = list(dict.fromkeys(choose(name, legal, "action") for name in actions)) or legal
         pairs = list(itertools.permutations(objects, 2))
         if paper or focus:
@@ -545,6 +552,11 @@ def number(value: Any) -> float:
     return value
 
 
+def sparse(rows: list[dict[int, float]], columns: int) -> csr_array:
+    values, indices = [x for row in rows for x in row.values()], [i for row in rows for i in row]
+    return csr_array((np.array(values, float), indices, np.cumsum([0, *map(len, rows)])), (len(rows), columns))
+
+
 class Rules:
     """A rules.json: the first rule whose conditions all hold decides. Calling it counts how often each one did."""
 
@@ -568,15 +580,15 @@ class Rules:
         self.then.append(self.read_action(saved["default"]))
         self.fired = np.zeros(len(self.rules), int)
 
-        # Flat arrays of all terms and all conditions, so that thousands of rules cost a few numpy calls.
+        # Sparse matrices of weights [conditions, features] and of membership [rules, conditions]: two products
+        # then try thousands of rules. Terms stay in their order, so they add up as they do in an export.
         conditions = [condition for rule in self.rules for condition in rule]
         column = {name: i for i, name in enumerate(self.features)}
-        self.columns = np.array([column[name] for terms, _, _ in conditions for name in terms], int)
-        self.weights = np.array([weight for terms, _, _ in conditions for weight in terms.values()], float)
-        self.first_term = np.cumsum([0] + [len(terms) for terms, _, _ in conditions])
-        self.greater = np.array([op == ">" for _, op, _ in conditions], bool)
-        self.values = np.array([value for _, _, value in conditions], float)
-        self.first_condition = np.cumsum([0] + [len(rule) for rule in self.rules])
+        self.weights = sparse([{column[name]: w for name, w in each[0].items()} for each in conditions], len(column))
+        self.greater = np.array([op == ">" for _, op, _ in conditions], bool)[:, None]
+        self.values = np.array([value for _, _, value in conditions], float)[:, None]
+        row = itertools.count()
+        self.members = sparse([{next(row): 1 for _ in rule} for rule in self.rules], len(conditions)).astype(bool)
 
     def read_action(self, name: Any) -> int:
         return self.actions.index(choose(str(name).strip(), self.actions, "action"))
@@ -595,13 +607,8 @@ class Rules:
 
     def deciding(self, features: np.ndarray) -> np.ndarray:
         """The index of the rule that decides, for each row of features."""
-        products = features[:, self.columns] * self.weights  # [games, terms]
-        sums = np.zeros((len(features), len(self.values)))  # [games, conditions]
-        for place in range(np.diff(self.first_term).max(initial=0)):  # add from left to right, as an export does
-            has = np.flatnonzero(np.diff(self.first_term) > place)
-            sums[:, has] += products[:, self.first_term[has] + place]
-        failures = np.pad(((sums > self.values) != self.greater).cumsum(1), ((0, 0), (1, 0)))
-        return (np.diff(failures[:, self.first_condition]) == 0).argmax(1)
+        fails = (self.weights @ features.T > self.values) != self.greater  # [conditions, games]
+        return (self.members @ fails).argmin(0)  # the first rule with no condition that fails
 
     def __call__(self, features: np.ndarray) -> np.ndarray:
         deciding = self.deciding(features)
@@ -630,7 +637,7 @@ class Rules:
     def size(self) -> dict[str, int]:
         """Without the default. Every weight, 1 included, and every threshold counts as a number."""
         conditions = len(self.values)
-        return {"rules": len(self.rules) - 1, "conditions": conditions, "numbers": conditions + len(self.weights)}
+        return {"rules": len(self.rules) - 1, "conditions": conditions, "numbers": conditions + self.weights.nnz}
 
 
 def load_policy(

@@ -113,7 +113,7 @@ def test_softening_and_hardening_keep_the_decisions(seed, tmp_path):
     )
     after = relations.Rules(json.loads((tmp_path / "r.json").read_text()))
     assert np.mean(after(states) == before(states)) > 0.99 and after.size() == before.size()
-    assert all(len(repr(float(number))) <= 10 for number in [*after.weights, *after.values])
+    assert all(len(repr(float(number))) <= 10 for number in [*after.weights.data, *after.values.flat])
 
 
 def test_it_finds_rules_within_the_limits_that_box(tmp_path):

@@ -173,3 +173,9 @@ def test_bad_focus_files(tmp_path, text, message):
 def test_no_pruned_set_says_how_to_write_one():
     with pytest.raises(ValueError, match="python relations.py --game Tennis"):
         make_focus("Tennis", pruned=True)
+
+
+def test_the_first_of_a_class_of_one_has_both_names():
+    assert relations.parse("dy(chicken1, car1)", ["Chicken", "Car1", "Car2"]) == ("dy", ["Chicken", "Car1"])
+    with pytest.raises(ValueError, match="unknown object 'Car'"):  # it might mean any of them
+        relations.parse("y(Car)", ["Chicken", "Car1", "Car2"])
