@@ -137,7 +137,9 @@ def main(args: Args) -> None:
         counts = np.bincount(frame_of[names[kmeans.labels_] == name])
         cluster["most"] = int(np.quantile(counts[counts > 0], 0.98, method="higher"))  # ignoring rare mistakes
 
-    header = json.dumps({"format": 1, "game": data["game"], "detector_sha256": detector.sha256})[:-1]
+    # The class that relations are measured from. Where none is called Player, the true objects list it first.
+    player = "Player" if "Player" in names or not labels else Counter(data["classes"][:, 0]).most_common(1)[0][0]
+    header = json.dumps({"format": 1, "game": data["game"], "player": player, "detector_sha256": detector.sha256})[:-1]
     lines = ",\n".join(f"  {json.dumps(each)}" for each in clusters)  # a cluster a line, for editing
     path.with_suffix(".tmp").write_text(f'{header}, "clusters": [\n{lines}\n]}}\n')
     path.with_suffix(".tmp").replace(path)

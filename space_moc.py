@@ -215,17 +215,29 @@ def in_region(boxes: Any, game: str | None) -> Any:
     return (top > below) & (bottom > bottom_below) & (bottom < bottom_above)
 
 
+def empty_scene(frames: np.ndarray, game: str | None) -> tuple[np.ndarray, np.ndarray]:
+    """The background of frames [N, 210, 160, 3], and a mask of the pixels that are worth watching for motion."""
+    background = mode_image(frames)
+    usual = colour_codes(background)
+    colours, counts = np.unique(usual, return_counts=True)
+    backdrop = usual == colours[counts.argmax()]
+    bare = colour_codes(frames) == colours[counts.argmax()]  # [N, 210, 160]
+    # A thing in the mode image that is at times wholly gone is an object at rest, like a bowler or his pins.
+    things, _ = ndimage.label(~backdrop, np.ones((3, 3)))
+    for i, (rows, _) in enumerate(ndimage.find_objects(things), 1):
+        box = np.array([0, (rows.start + rows.stop) / 2, 0, rows.stop - rows.start])
+        if in_region(box, game) and bare[:, things == i].all(1).any():
+            background[things == i], backdrop[things == i] = background[backdrop][0], True
+    # One that the backdrop often shows through, but only in part, changes in place: it is a counter.
+    return background, ~ndimage.maximum_filter((bare & ~backdrop).mean(0) > 0.05, 9)
+
+
 def find_motion(frames: np.ndarray, game: str | None) -> tuple[np.ndarray, np.ndarray]:
-    """The mode image, and motion boxes [sequences, length, most, 4], padded with zeros."""
+    """The background, and motion boxes [sequences, length, most, 4], padded with zeros."""
     flat = frames.reshape(-1, HEIGHT, WIDTH, 3)
     sample = flat[np.linspace(0, len(flat) - 1, min(len(flat), 300)).astype(int)]
-    background = mode_image(sample)
+    background, watched = empty_scene(sample, game)
     groups, usual = colour_groups(sample, background), colour_codes(background)
-    colours, counts = np.unique(usual, return_counts=True)
-    # Where the plain backdrop often shows through something in the mode image, that thing changes in place: a counter.
-    backdrop = colours[counts.argmax()]
-    flickers = ((colour_codes(sample) == backdrop) & (usual != backdrop)).mean(0) > 0.05
-    watched = ~ndimage.maximum_filter(flickers, 9)
     found = [
         np.reshape(motion_boxes(codes, (codes != usual) & watched, groups), (-1, 4))
         for codes in map(colour_codes, tqdm(flat, desc="motion"))

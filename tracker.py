@@ -196,7 +196,8 @@ class PixelObjects:
             self.game, clusters = saved["game"], saved["clusters"]
             self.centroids = np.array([cluster["centroid"] for cluster in clusters], np.float32)  # [clusters, D]
             self.classes: dict[str, int] = {}
-            for cluster in sorted(clusters, key=lambda each: (each["name"] != "Player", str(each["name"]))):
+            player = saved.get("player", "Player")
+            for cluster in sorted(clusters, key=lambda each: (each["name"] != player, str(each["name"]))):
                 if cluster["name"] is not None:  # a cluster without a name is ignored
                     if not str.isidentifier(cluster["name"]):
                         raise ValueError(f"the name {cluster['name']!r} must be one word, starting with a letter")

@@ -34,6 +34,15 @@ def test_the_mode_image_and_motion_boxes():
     np.testing.assert_allclose(np.sort(boxes, axis=2), np.sort(clips["boxes"], axis=2))
 
 
+def test_an_object_at_rest_is_found_but_a_counter_is_not():
+    frames = np.full((10, 210, 160, 3), 120, np.uint8)
+    frames[1:, 100:104, 50:52] = 200  # a pin, which is down in one frame
+    frames[:, 10:20, 10:12] = frames[3:, 10:12, 12:18] = 200  # a digit that changes shape
+    frames[:, 150:152] = 200  # a line that is always there
+    boxes = space_moc.find_motion(frames[:, None], None)[1]
+    assert boxes[:, 0].tolist() == [[[0, 0, 0, 0]]] + [[[51, 102, 2, 4]]] * 9
+
+
 def test_touching_sprites_are_split_unless_they_always_touch():
     frames = toy_clips(8, 0)["frames"]
     frames[0, 0, 170:178, 20:28], frames[0, 0, 170:186, 28:32] = (220, 30, 30), (30, 30, 220)
@@ -147,6 +156,15 @@ def test_unlabelled_frames_give_numbered_clusters_with_their_colours(tmp_path):
     clusters = json.loads((tmp_path / "classifier.json").read_text())["clusters"]
     assert [each["name"] for each in clusters] == [f"Kind{i}_" for i in (1, 2, 3)]
     assert [92, 186, 92] in [each["rgb"] for each in clusters]
+
+
+def test_without_a_class_called_player_the_first_true_object_is_the_player(tmp_path):
+    shutil.copy(PRETRAINED / "Pong/detector.onnx", tmp_path)
+    data = tracker.labelled_frames(None, "Pong", 60, 0)
+    data["classes"] = np.char.replace(data["classes"], "Player", "Racket")  # last in the alphabet
+    np.savez(tmp_path / "frames.npz", **{key: data[key][:, None] for key in ("frames", "boxes", "classes")})
+    kmeans_classifier.main(kmeans_classifier.Args(tmp_path, frames=tmp_path / "frames.npz", out=tmp_path))
+    assert tracker.TrackedGames("Pong", 1, tmp_path).slot_names() == ["Racket", "Ball", "Enemy"]
 
 
 def test_the_vote_is_a_majority_of_neighbours():
