@@ -3,7 +3,7 @@
     python eclaire.py --network runs/<a run of ppo_scobot.py>/agent.pt
     python eclaire.py --network my_state_dict.pt --states my_inputs.npy
 
-Takes about two minutes for 50,000 states on one core, and uses all that there are. Needs no sibling file.
+Takes about two minutes for 50,000 states on one core, or less on more. Needs no sibling file.
 
 For each layer, learn rules from its activations to the network's decision. Re-express each of their premises as
 rules over the inputs. Pool them all: the most confident rule that holds decides.
@@ -16,7 +16,6 @@ import json
 import math
 import os
 import sys
-import tempfile
 import time
 from dataclasses import asdict, dataclass
 from functools import reduce
@@ -83,12 +82,8 @@ def load_network(path: Path) -> tuple[list[tuple[np.ndarray, np.ndarray]], dict[
     for name in [name for name in tensors if str(name).endswith("weight")]:
         weight = tensors.pop(name).detach().float().numpy()
         layers.append((weight, tensors.pop(name[:-6] + "bias", torch.zeros(len(weight))).detach().float().numpy()))
-    if (
-        tensors
-        or not layers
-        or any(w.ndim != 2 for w, _ in layers)
-        or any(len(a) != b.shape[1] for (a, _), (b, _) in pairwise(layers))
-    ):
+    matrices = [weight for weight, _ in layers if weight.ndim == 2]
+    if tensors or not 0 < len(matrices) == len(layers) or any(len(a) != b.shape[1] for a, b in pairwise(matrices)):
         raise ValueError(f"{path} is not a chain of Linear and ReLU layers")
     if len(layers[-1][0]) < 2:
         raise ValueError(f"{path} has one output; rules describe which of two or more outputs is greatest")
@@ -154,9 +149,8 @@ def leaves(x: np.ndarray, y: np.ndarray, max_leaves: int, args: Args) -> list[Ru
         node, rows, bounds = stack.pop()
         if tree.children_left[node] < 0:
             conditions = tuple(Condition(*side, value) for side, value in bounds.items())
-            rules.append(
-                Rule(conditions, int(fitted.classes_[tree.value[node].argmax()]), float(tree.value[node].max()))
-            )
+            shares = tree.value[node]  # of each class
+            rules.append(Rule(conditions, int(fitted.classes_[shares.argmax()]), float(shares.max())))
             continue
         column = int(tree.feature[node])
         values = x[rows, column].astype(float)
@@ -194,9 +188,8 @@ def rule_set(x: np.ndarray, y: np.ndarray, labels: list[int], args: Args) -> lis
     everything, wanted, found = as_set(np.ones(len(x), bool)), {each: as_set(y == each) for each in labels}, []
     for conditions, label, _ in leaves(x, y, args.max_leaves, args):
         if label in labels:
-            conditions, covered = shorten(
-                {each: as_set(holds((each,), x)) for each in conditions}, wanted[label], everything
-            )
+            sets = {each: as_set(holds((each,), x)) for each in conditions}
+            conditions, covered = shorten(sets, wanted[label], everything)
             correct = covered & wanted[label]
             found.append((Rule(conditions, label, (correct.bit_count() + 1) / (covered.bit_count() + 2)), correct))
     rules, explained = [], 0
@@ -220,14 +213,10 @@ def eclaire(states: np.ndarray, layers: list[np.ndarray], args: Args) -> list[Ru
     labels = layers[-1].argmax(1)
     states, layers = np.asfortranarray(states), [np.asfortranarray(each) for each in layers]  # trees read columns
     with Parallel(n_jobs=-1, prefer="threads", return_as="generator") as parallel:  # scikit-learn releases the GIL
-        by_layer = list(
-            parallel(delayed(rule_set)(layer, labels, np.unique(labels).tolist(), args) for layer in layers)
-        )
-        jobs = [
-            delayed(substitute)(rule, layer, states, args)
-            for layer, rules in zip(layers, by_layer, strict=True)
-            for rule in rules
-        ]
+        classes = np.unique(labels).tolist()
+        by_layer = list(parallel(delayed(rule_set)(layer, labels, classes, args) for layer in layers))
+        premises = [(rule, layer) for layer, rules in zip(layers, by_layer, strict=True) for rule in rules]
+        jobs = [delayed(substitute)(rule, layer, states, args) for rule, layer in premises]
         pooled = [rule for rules in tqdm(parallel(jobs), total=len(jobs), desc="premises") for rule in rules]
     pooled.sort(key=lambda rule: -rule.confidence)
     return [pooled[i] for i in np.unique(deciding(pooled, states)) if i >= 0]  # a subsumed rule never decides
@@ -264,61 +253,62 @@ def save_rules(path: Path, rules: list[Rule], default: int, header: dict[str, An
     path.write_text(f'{opening}, "rules": [\n  ' + ",\n  ".join(lines) + "\n]}\n")
 
 
+# ---- The run ----
+
+
+def new_run(out: Path | None, name: str, *files: str) -> Path:
+    """The folder for a run. It must not hold a results.json, or any of these files."""
+    out = out or Path("runs") / f"{name}__{time.time_ns() // 1_000_000}"
+    for file in [*files, "results.json"]:
+        if (out / file).exists():
+            raise ValueError(f"{out / file} exists; choose another --out")
+    out.mkdir(parents=True, exist_ok=True)
+    if not os.access(out, os.W_OK):  # found out now, not after the work
+        raise ValueError(f"{out} is read-only; choose another --out")
+    return out
+
+
+def save_results(out: Path, args: Args, **figures: Any) -> None:
+    versions = {name: version(name) for name in ("numpy", "scikit-learn", "torch")}
+    results = {"args": asdict(args), "versions": versions, **figures}
+    (out / "results.json").write_text(json.dumps(results, indent=1, default=str) + "\n")
+
+
 def main(args: Args) -> None:
     start = time.perf_counter()
     if args.min_cases < 1 or args.max_leaves < 2:
         raise ValueError("--min-cases must be at least 1, and --max-leaves at least 2")
     network, saved = load_network(args.network)
-    states = load_states(
-        args.states or args.network.parent / "states.npz", network[0][0].shape[1], saved.get("features")
-    )
-    out = (
-        args.out
-        or Path("runs") / f"{saved.get('game', 'network')}__eclaire__{args.seed}__{time.time_ns() // 1_000_000}"
-    )
-    if any((out / name).exists() for name in ("results.json", "rules.json")):
-        raise ValueError(f"{out} holds a finished run; choose another --out")
-    out.mkdir(parents=True, exist_ok=True)
-    tempfile.TemporaryFile(dir=out).close()  # fails now, not after the work, if the folder is read-only
+    inputs = network[0][0].shape[1]
+    states = load_states(args.states or args.network.parent / "states.npz", inputs, saved.get("features"))
+    out = new_run(args.out, f"{saved.get('game', 'network')}__eclaire__{args.seed}", "rules.json", "tree.json")
 
     # Only the network sees standardised inputs. The trees see game units, so their thresholds need no converting.
-    inputs = states
+    x = states
     if saved:
         mean, std, clip = (np.asarray(saved["normaliser"][key], np.float32) for key in ("mean", "std", "clip"))
-        inputs = ((states - mean) / std).clip(-clip, clip)
-    layers = activations(network, inputs)
+        x = ((states - mean) / std).clip(-clip, clip)
+    layers = activations(network, x)
     labels, split = layers[-1].argmax(1), len(states) * 4 // 5  # the end is held out: neighbouring states are alike
     default = int(np.bincount(labels[:split]).argmax())
     rules = eclaire(states[:split], [layer[:split] for layer in layers], args)
     tree = leaves(states[:split], labels[:split], max(len(rules), 2), args)  # no larger, for comparison
 
+    detector = saved.get("detector") and os.path.relpath(args.network.parent / saved["detector"], out)
     header = {
         "format": FORMAT,
         **{key: saved[key] for key in ("game", "seed") if saved},
-        "detector": saved.get("detector")
-        and Path(os.path.relpath(args.network.parent / saved["detector"], out)).as_posix(),
-        "features": saved.get("features", [f"x{i}" for i in range(states.shape[1])]),
+        "detector": detector and Path(detector).as_posix(),
+        "features": saved.get("features", [f"x{i}" for i in range(inputs)]),
         "actions": saved.get("actions", [f"y{i}" for i in range(layers[-1].shape[1])]),
     }
     figures = {}
     for name, each in ("rules", rules), ("tree", tree):
         save_rules(out / f"{name}.json", each, default, header)
         figures[name] = report(each, default, states[split:], labels[split:])
-        print(
-            f"{out / name}.json: "
-            + "{rules} rules, {conditions} conditions, fidelity {fidelity:.1%}, coverage {coverage:.1%}".format(
-                **figures[name]
-            )
-        )
-    versions = {name: version(name) for name in ("numpy", "scikit-learn", "torch")}
-    results = {
-        "args": asdict(args),
-        "versions": versions,
-        **figures["rules"],
-        "tree": figures["tree"],
-        "seconds": time.perf_counter() - start,
-    }
-    (out / "results.json").write_text(json.dumps(results, indent=1, default=str) + "\n")
+        line = "{rules} rules, {conditions} conditions, fidelity {fidelity:.1%}, coverage {coverage:.1%}"
+        print(f"{out / name}.json: {line.format(**figures[name])}")
+    save_results(out, args, **figures["rules"], tree=figures["tree"], seconds=time.perf_counter() - start)
     print(f"Next: {'python play.py --policy' if saved else 'read'} {quote(str(out / 'rules.json'))}")
 
 

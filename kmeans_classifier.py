@@ -83,11 +83,9 @@ def draw_clusters(captions: list[str], examples: list[list[np.ndarray]], path: P
         left, top = i // rows * 440, i % rows * 52
         ImageDraw.Draw(sheet).text((left + 6, top + 20), caption, "black")
         for j, glimpse in enumerate(glimpses[:6]):
-            size = [max(1, side * 48 // max(glimpse.shape[:2])) for side in glimpse.shape[1::-1]]
-            sheet.paste(
-                Image.fromarray(glimpse).resize((size[0], size[1]), Image.Resampling.NEAREST),
-                (left + 120 + 52 * j, top + 2),
-            )
+            width, height = (max(1, side * 48 // max(glimpse.shape[:2])) for side in glimpse.shape[1::-1])
+            enlarged = Image.fromarray(glimpse).resize((width, height), Image.Resampling.NEAREST)
+            sheet.paste(enlarged, (left + 120 + 52 * j, top + 2))
     sheet.save(path)
 
 
@@ -148,9 +146,8 @@ def main(args: Args) -> None:
     draw_clusters(captions, examples, out / "clusters.png")
     summary = Counter(each["name"] or "ignored" for each in clusters)
     tracker.save_results(out, args, objects=len(encodings), clusters=summary)
-    print(
-        f"Wrote {path} and {out / 'clusters.png'}. Clusters: {', '.join(f'{n} {name}' for name, n in summary.items())}"
-    )
+    print(f"Clusters: {', '.join(f'{count} {name}' for name, count in summary.items())}")
+    print(f"Wrote {path} and {out / 'clusters.png'}")
     print(f"Next: python eval_detector.py --detector {quote(str(args.detector))}")
 
 

@@ -18,6 +18,7 @@ predicates Above, Below, Floor, All and GoalOn's inverse.
 import itertools
 import json
 import math
+import os
 import re
 import sys
 import time
@@ -134,9 +135,8 @@ def moves_needed(task: str, state: State) -> int:
         return sum(map(len, state)) - (len(state) if task == "UNSTACK" else max(map(len, state)))
     if any((2, 1) in itertools.pairwise(column) for column in state):
         return 0
-    return 1 + len(
-        {x for column in state for goal in (1, 2) if goal in column for x in column[column.index(goal) + 1 :]}
-    )
+    on_top = {x for column in state for goal in (1, 2) if goal in column for x in column[column.index(goal) + 1 :]}
+    return 1 + len(on_top)
 
 
 def successors(state: State) -> Iterator[State]:
@@ -182,13 +182,8 @@ class BlocksWorld(gym.Env):
         solved = not timeout and moves_needed(self.task, self.state) == 0  # the state is judged before the move
         if not (solved or timeout):
             self.state = move(self.state, *divmod(int(action), self.entities))
-        return (
-            ground(self.task, self.state, self.entities),
-            1.0 if solved else -0.02 * (not timeout),
-            solved,
-            timeout,
-            {},
-        )
+        reward = 1.0 if solved else -0.02 * (not timeout)
+        return ground(self.task, self.state, self.entities), reward, solved, timeout, {}
 
 
 @cache
@@ -332,9 +327,8 @@ class Candidates(nn.Module):
             distinct.setdefault((counts[:, i] / self.scales[i]).numpy().tobytes(), i)
         kept = list(distinct.values())
         self.chains, self.scales = [chains[i] for i in kept], self.scales[kept]
-        self.table = (
-            (counts[:, kept] / self.scales[:, None, None]).permute(0, 2, 3, 1).contiguous()
-        )  # [73, 5, 5, chains]
+        scaled = counts[:, kept] / self.scales[:, None, None]
+        self.table = scaled.permute(0, 2, 3, 1).contiguous()  # [73 states, 5, 5, chains]
         self.costs = torch.tensor([1 + 0.1 * len(chain) for chain in self.chains])
         self.weights, self.alive = nn.Parameter(torch.zeros(len(kept))), torch.ones(len(kept), dtype=torch.bool)
 
@@ -363,7 +357,35 @@ def log_policy(reasoner: nn.Module, matrices: Tensor) -> Tensor:
     return reasoner(matrices).masked_fill(~(exists[:, :, None] & exists[:, None]), -1e9).flatten(1).log_softmax(1)
 
 
-# ---- Playing, and PPO ----
+# ---- Checkpoints ----
+
+
+def save(out: Path, agent: nn.Module, args: Args) -> None:
+    header = {"format": FORMAT, "task": args.task, "reasoner": args.reasoner, "chains": getattr(agent, "chains", [])}
+    torch.save(header | {"weights": agent.state_dict()}, out / "agent.tmp")
+    (out / "agent.tmp").replace(out / "agent.pt")  # atomic: a crash leaves the old file or the new one
+
+
+def load(path: Path) -> tuple[nn.Module, Any, Any]:
+    """The agent, its task and its kind of reasoner."""
+    with path.open("rb") as file:
+        try:
+            saved = torch.load(file, weights_only=True)
+            if saved["format"] == FORMAT:
+                builders: dict[str, Callable[[], nn.Module]] = {
+                    "attention": Attention,
+                    "chains": lambda: Chains(saved["chains"], saved["weights"]["weights"]),
+                    "mlp": lambda: Mlp(ground(saved["task"], (), ENTITIES).size),
+                }
+                agent = builders[saved["reasoner"]]()
+                agent.load_state_dict(saved["weights"])
+                return agent, saved["task"], saved["reasoner"]
+        except Exception:  # torch raises many kinds of error on a damaged file
+            raise ValueError(f"{path} is damaged, or is not a checkpoint of nsrl_blocks.py") from None
+    raise ValueError(f"{path} has format {saved['format']}, and this release reads format {FORMAT}")
+
+
+# ---- Training ----
 
 Step = tuple[np.ndarray, int, float]  # what was seen, the move, and the reward
 
@@ -376,9 +398,8 @@ def play(reasoner: nn.Module, envs: list[BlocksWorld], rng: np.random.Generator 
     while seen:
         if new := {envs[i].state: obs for i, obs in seen.items() if envs[i].state not in known}:
             with torch.no_grad():
-                known.update(
-                    zip(new, log_policy(reasoner, torch.from_numpy(np.stack(list(new.values())))).numpy(), strict=True)
-                )
+                logprobs = log_policy(reasoner, torch.from_numpy(np.stack(list(new.values()))))
+            known.update(zip(new, logprobs.numpy(), strict=True))
         scores = np.stack([known[envs[i].state] for i in seen])
         actions = (scores + (rng.gumbel(size=scores.shape) if rng else 0)).argmax(1)
         for i, action in zip(list(seen), actions.tolist(), strict=True):
@@ -451,9 +472,8 @@ def train(args: Args, out: Path) -> nn.Module:
                     logprobs = log_policy(reasoner, obs[rows])
                     ratio = (logprobs.gather(1, actions[rows])[:, 0] - old_logprobs[rows]).exp()
                     entropy = -(logprobs.exp() * logprobs).sum(1).mean()
-                    loss = (
-                        clipped_loss(ratio, advantages[rows], CLIP) - args.ent_coef * max(1 - 2 * progress, 0) * entropy
-                    )
+                    ent_coef = args.ent_coef * max(1 - 2 * progress, 0)
+                    loss = clipped_loss(ratio, advantages[rows], CLIP) - ent_coef * entropy
                     loss = loss + nn.functional.mse_loss(critic(obs[rows]), returns[rows])
                     if isinstance(reasoner, Candidates) and progress < 0.7:  # rules cost, and long ones cost more
                         loss = loss + args.rule_cost * reasoner.costs @ reasoner.weights.log1p()
@@ -475,34 +495,7 @@ def train(args: Args, out: Path) -> nn.Module:
     return agent
 
 
-def save(out: Path, agent: nn.Module, args: Args) -> None:
-    saved = dict(
-        task=args.task, reasoner=args.reasoner, chains=getattr(agent, "chains", []), weights=agent.state_dict()
-    )
-    torch.save({"format": FORMAT, **saved}, out / "agent.tmp")
-    (out / "agent.tmp").replace(out / "agent.pt")  # atomic: a crash leaves the old file or the new one
-
-
-def load(path: Path) -> tuple[nn.Module, Any, Any]:
-    """The agent, its task and its kind of reasoner."""
-    with path.open("rb") as file:
-        try:
-            saved = torch.load(file, weights_only=True)
-            if saved["format"] == FORMAT:
-                builders: dict[str, Callable[[], nn.Module]] = {
-                    "attention": Attention,
-                    "chains": lambda: Chains(saved["chains"], saved["weights"]["weights"]),
-                    "mlp": lambda: Mlp(ground(saved["task"], (), ENTITIES).size),
-                }
-                agent = builders[saved["reasoner"]]()
-                agent.load_state_dict(saved["weights"])
-                return agent, saved["task"], saved["reasoner"]
-        except Exception:  # torch raises many kinds of error on a damaged file
-            raise ValueError(f"{path} is damaged, or is not a checkpoint of nsrl_blocks.py") from None
-    raise ValueError(f"{path} has format {saved['format']}, and this release reads format {FORMAT}")
-
-
-# ---- Rules, and reports ----
+# ---- Evaluation, and rules ----
 
 
 def clause(chain: Chain) -> str:
@@ -567,9 +560,8 @@ def evaluate(agent: nn.Module, args: Args, out: Path) -> dict[str, Any]:
             figures["large"][blocks] = {"tried": len(starts), "solved": len(extra), "extra_moves": sum(extra)}
             print(f"{blocks} blocks at random: {len(extra)} of {len(starts)} solved, {sum(extra)} needless moves")
     if isinstance(rules, Chains):
-        figures["rules"] = [
-            f"{weight:6.2f}  {clause(chain)}" for chain, weight in zip(rules.chains, rules.weights, strict=True)
-        ]
+        weighted = zip(rules.weights, rules.chains, strict=True)
+        figures["rules"] = [f"{weight:6.2f}  {clause(chain)}" for weight, chain in weighted]
         (out / "rules.txt").write_text("\n".join(figures["rules"]) + "\n", encoding="utf-8")
         print(*figures["rules"], sep="\n")
     return figures
@@ -608,38 +600,61 @@ def solve(agent: nn.Module, args: Args, start: State, names: list[str]) -> dict[
     return {"returns": {args.start: reward - 0.02 * len(steps)}, "optimal": {args.start: 1 - 0.02 * fewest}}
 
 
+# ---- The run ----
+
+
+def new_run(out: Path | None, name: str, *files: str) -> Path:
+    """The folder for a run. It must not hold a results.json, or any of these files."""
+    out = out or Path("runs") / f"{name}__{time.time_ns() // 1_000_000}"
+    for file in [*files, "results.json"]:
+        if (out / file).exists():
+            raise ValueError(f"{out / file} exists; choose another --out")
+    out.mkdir(parents=True, exist_ok=True)
+    if not os.access(out, os.W_OK):  # found out now, not after the work
+        raise ValueError(f"{out} is read-only; choose another --out")
+    return out
+
+
+def save_results(out: Path, args: Args, **figures: Any) -> None:
+    versions = {name: version(name) for name in ("gymnasium", "numpy", "torch")}
+    results = {"args": asdict(args), "versions": versions, **figures}
+    (out / "results.json").write_text(json.dumps(results, indent=1, default=str) + "\n")
+
+
+def parse_args() -> Args:
+    """--paper changes the defaults, and given flags still win."""
+    args = tyro.cli(Args)
+    return tyro.cli(Args, default=Args(**PAPER)) if args.paper else args
+
+
 def main(args: Args) -> None:
-    if min(args.num_steps, args.minibatch_size, args.update_epochs, args.max_rules, args.episodes) < 1:
-        raise ValueError(
-            "--num-steps, --minibatch-size, --update-epochs, --max-rules and --episodes must be at least 1"
-        )
+    for name in "num_steps", "minibatch_size", "update_epochs", "max_rules", "episodes":
+        if not getattr(args, name) > 0:
+            raise ValueError(f"--{name.replace('_', '-')} must be positive")
     if args.total_timesteps < args.num_steps:
         raise ValueError(f"--total-timesteps must be at least one batch: --num-steps = {args.num_steps}")
     torch.set_num_threads(1)  # the tensors are too small to share out
     if args.load:
         agent, args.task, args.reasoner = load(args.load)
     start = None if args.start is None else parse_start(args.start, args.task, args.reasoner)
-    out = args.out or Path("runs") / f"{args.task}__nsrl_blocks__{args.seed}__{time.time_ns() // 1_000_000}"
-    if any((out / name).exists() for name in ("results.json", "agent.pt")):
-        raise ValueError(f"{out} holds a run already; choose another --out")
-    out.mkdir(parents=True, exist_ok=True)
+    out = new_run(args.out, f"{args.task}__nsrl_blocks__{args.seed}", "agent.pt", "rules.txt")
+    print(f"Writing to {out}")
 
-    results = {"args": asdict(args), "versions": {name: version(name) for name in ("gymnasium", "numpy", "torch")}}
+    figures: dict[str, Any] = {}
     if not args.load:
         began = time.perf_counter()
         agent = train(args, out)
-        results |= {"train_seconds": time.perf_counter() - began}  # type: ignore[dict-item]
-    results |= solve(agent, args, *start) if start else evaluate(agent, args, out)
-    (out / "results.json").write_text(json.dumps(results, indent=1, default=str) + "\n")
+        figures["train_seconds"] = time.perf_counter() - began
+    figures |= solve(agent, args, *start) if start else evaluate(agent, args, out)
+    save_results(out, args, **figures)
     print(f"Next: python nsrl_blocks.py --load {quote(str(args.load or out / 'agent.pt'))} --start a,c,d/b,e")
 
 
 if __name__ == "__main__":
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # Windows pipes have no ← or ∧
     try:
-        arguments = tyro.cli(Args)
-        main(tyro.cli(Args, default=Args(**PAPER)) if arguments.paper else arguments)
+        main(parse_args())
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
-        sys.exit("Interrupted. The latest agent.pt is in the run's folder.")
+        sys.exit("Interrupted. If training had begun, the folder named above has the latest agent.pt, for --load.")

@@ -18,6 +18,7 @@ import copy
 import itertools
 import json
 import math
+import os
 import sys
 import time
 from collections import Counter
@@ -618,6 +619,27 @@ def record_gif(agent: Agent, args: Args, path: Path) -> None:
     images[0].save(path, save_all=True, append_images=images[1:], duration=70, loop=0)  # about the game's own speed
 
 
+# ---- The run ----
+
+
+def new_run(out: Path | None, name: str, *files: str, resume: bool = False) -> Path:
+    """The folder for a run. Unless it resumes one, it must not hold a results.json, or any of these files."""
+    out = out or Path("runs") / f"{name}__{time.time_ns() // 1_000_000}"
+    for file in [] if resume else [*files, "results.json"]:
+        if (out / file).exists():
+            raise ValueError(f"{out / file} exists; choose another --out" + ", or add --resume" * file.endswith(".pt"))
+    out.mkdir(parents=True, exist_ok=True)
+    if not os.access(out, os.W_OK):  # found out now, not after the work
+        raise ValueError(f"{out} is read-only; choose another --out")
+    return out
+
+
+def save_results(out: Path, args: Args, **figures: Any) -> None:
+    versions = {name: version(name) for name in ("ale-py", "numpy", "torch")}
+    results = {"args": asdict(args), "versions": versions, **figures}
+    (out / "results.json").write_text(json.dumps(results, indent=1, default=str) + "\n")
+
+
 def parse_args() -> tuple[Args, Agent | None, dict[str, Any]]:
     """The arguments, and any saved agent with its figures. Whatever changes the defaults, given flags still win."""
     args = tyro.cli(Args)
@@ -643,10 +665,7 @@ def main(args: Args, agent: Agent | None = None, figures: dict[str, Any] | None 
         raise ValueError("--seed and --eval-frequency cannot be negative, and --episodes must be between 1 and 1000")
     if args.controller == "ram":
         torch.set_num_threads(1)  # the networks are too small to share out
-    out = args.out or Path("runs") / f"MontezumaRevenge__nsrl_montezuma__{args.seed}__{time.time_ns() // 1_000_000}"
-    if not args.resume and any((out / name).exists() for name in ("results.json", "agent.pt")):
-        raise ValueError(f"{out} holds a run already; add --resume, or choose another --out")
-    out.mkdir(parents=True, exist_ok=True)
+    out = new_run(args.out, f"MontezumaRevenge__nsrl_montezuma__{args.seed}", "agent.pt", resume=args.resume)
     print(f"Writing to {out}")
 
     torch.manual_seed(args.seed)
@@ -671,9 +690,7 @@ def main(args: Args, agent: Agent | None = None, figures: dict[str, Any] | None 
         agent.meta = make_meta(args)
         untrained += evaluate(agent, [room], args.seed + episode)[0]
 
-    versions = {name: version(name) for name in ("ale-py", "numpy", "torch")}
-    results = {"args": asdict(args), "versions": versions, "returns": returns, "untrained_meta_returns": untrained}
-    (out / "results.json").write_text(json.dumps(results | figures, default=str) + "\n")
+    save_results(out, args, returns=returns, untrained_meta_returns=untrained, **figures)
     print(f"Return: {np.mean(returns):.1f}, with 400 in {returns.count(400)} of {len(returns)} episodes")
     print(f"With an untrained meta-controller: {np.mean(untrained):.1f}")
     print(f"Next: python nsrl_montezuma.py --load {quote(str(args.load or out / 'agent.pt'))} --gif")
@@ -686,4 +703,4 @@ if __name__ == "__main__":
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
-        sys.exit("Interrupted. Continue with --resume --out, and the folder named above.")
+        sys.exit("Interrupted. If training had begun, continue with --resume --out, and the folder named above.")

@@ -63,10 +63,8 @@ def export(rules: Rules) -> str:
 def load_policy(args: Args) -> tuple[Policy, Focus, int]:
     if args.policy:
         return relations.load_policy(args.policy, args.game, args.detector)
-    focus, rng = (
-        relations.make_focus(args.game or "Pong", detector=args.detector),
-        np.random.default_rng(args.seed or 0),
-    )
+    focus = relations.make_focus(args.game or "Pong", detector=args.detector)
+    rng = np.random.default_rng(args.seed or 0)
     return lambda features: rng.integers(len(focus.actions), size=len(features)), focus, 1
 
 
@@ -123,15 +121,15 @@ def main(args: Args) -> None:
         raise ValueError("the limits are 0 to 1000 --episodes, 1 to 5000 --gif-steps and 0 to 10000 --save-frames")
     policy, focus, seed = load_policy(args)
     seed = seed if args.seed is None else args.seed
-    out = tracker.new_run(args.out, f"{focus.game}__play__{seed}")
-    if args.export:
-        if not isinstance(policy, Rules):
-            raise ValueError("--export needs a rules.json; refine_rules.py makes one from a network")
+    if args.export and not isinstance(policy, Rules):
+        raise ValueError("--export needs a rules.json; refine_rules.py makes one from a network")
+    out = tracker.new_run(args.out, f"{focus.game}__play__{seed}", *["frames.npz"] * bool(args.save_frames))
+    if args.export and isinstance(policy, Rules):
         with args.export.open("x", encoding="utf-8") as file:  # "x" refuses to overwrite
             file.write(export(policy))
         print(f"Wrote {args.export}")
 
-    returns = relations.score(focus, policy, args.episodes, seed) if args.episodes else []
+    returns = relations.score(focus, policy, args.episodes, seed)
     if isinstance(policy, Rules):
         print(policy.listing(focus.game))
     if args.gif:

@@ -2,7 +2,7 @@
 
     python ppo_scobot.py --game Pong --pruned
 
-Scores about 20.4 out of 21, after about ten minutes on one core. It uses all that there are.
+Scores about 20.4 out of 21, after about ten minutes on one core, or fewer on more.
 Needs relations.py and tracker.py.
 
 Departures from the paper: the features (see relations.py); the optimiser, the training rewards and the other settings,
@@ -28,6 +28,7 @@ from torch.optim import Optimizer
 from tqdm import tqdm
 
 import relations
+from relations import tracker
 
 
 @dataclass
@@ -206,9 +207,8 @@ class Soap(Optimizer):
                 state["left"] = 0.99 * state["left"] + grad @ grad.T
                 state["right"] = 0.99 * state["right"] + grad.T @ grad
                 if t % 32 == 1:
-                    state["U"], state["V"] = (
-                        torch.linalg.eigh(state[k].double())[1].float() for k in ("left", "right")
-                    )
+                    state["U"] = torch.linalg.eigh(state["left"].double()).eigenvectors.float()
+                    state["V"] = torch.linalg.eigh(state["right"].double()).eigenvectors.float()
                 grad, mean = state["U"].T @ grad @ state["V"], state["U"].T @ mean @ state["V"]
             change = mean / ((state["square"].lerp_(grad**2, 0.01) / (1 - 0.99**t)).sqrt() + 1e-6)
             weight.sub_(state["U"] @ change @ state["V"].T if rotate else change, alpha=self.param_groups[0]["lr"])
@@ -384,11 +384,14 @@ def collect_states(agent: Agent, focus: relations.Focus, args: Args) -> np.ndarr
     return np.stack(states, axis=1).reshape(-1, len(focus.features))[: args.num_states]
 
 
+# ---- The run ----
+
+
 def parse_args() -> tuple[Args, dict[str, Any] | None]:
     """The arguments, and the checkpoint to resume. Whatever changes the defaults, given flags still win."""
     args = tyro.cli(Args)
     if not args.resume:
-        defaults = PAPER if args.paper else BOXING if relations.tracker.game_name(args.game) == "Boxing" else {}
+        defaults = PAPER if args.paper else BOXING if tracker.game_name(args.game) == "Boxing" else {}
         return tyro.cli(Args, default=Args(**defaults)), None
     if not args.out:
         raise ValueError("--resume needs --out, the folder of the run to continue")
@@ -420,23 +423,19 @@ def main(args: Args, checkpoint: dict[str, Any] | None = None) -> None:
     torch.set_num_threads(1)  # the networks are too small to share out, and the other cores have emulators to run
 
     if checkpoint and args.out:
-        out, focus = args.out, relations.Focus.read_from(args.out, checkpoint)
+        focus = relations.Focus.read_from(args.out, checkpoint)
     else:
         focus = relations.make_focus(args.game, args.pruned, args.paper, args.focus, args.detector)
-        out = relations.tracker.new_run(args.out, f"{focus.game}__ppo_scobot__{args.seed}")
-        if (out / "agent.pt").exists():
-            raise ValueError(f"{out} holds a run already; add --resume, or choose another --out")
+    out = tracker.new_run(args.out, f"{focus.game}__ppo_scobot__{args.seed}", "agent.pt", resume=bool(checkpoint))
     print(f"{focus.game}: {len(focus.features)} features, {len(focus.actions)} actions. Writing to {out}")
 
     agent, steps, seconds = train(args, focus, out, checkpoint and checkpoint["training"])
     print(f"Trained for {steps:,} steps in {seconds:.0f} s ({steps / seconds:,.0f} steps a second).")
-    returns = (
-        relations.score(focus, agent.greedy, args.eval_episodes, args.seed, args.workers) if args.eval_episodes else []
-    )
+    returns = relations.score(focus, agent.greedy, args.eval_episodes, args.seed, args.workers)
     if args.num_states:
         states = collect_states(agent, focus, args)
         np.savez_compressed(out / "states.npz", format=FORMAT, states=states, features=focus.features)
-    relations.tracker.save_results(out, args, steps=steps, train_seconds=seconds, returns=returns)
+    tracker.save_results(out, args, steps=steps, train_seconds=seconds, returns=returns)
     if returns:
         print(f"Return: {np.mean(returns):.1f} ± {np.std(returns):.1f} over {len(returns)} games")
     print(f"Next: python play.py --policy {quote(str(out / 'agent.pt'))} --gif")
@@ -448,4 +447,4 @@ if __name__ == "__main__":
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
-        sys.exit("Interrupted. Continue with --resume --out, and the folder named above.")
+        sys.exit("Interrupted. If training had begun, continue with --resume --out, and the folder named above.")

@@ -3,7 +3,7 @@
     python refine_rules.py --policy pretrained/Pong/agent.pt    # find rules, with the network's advice
     python refine_rules.py --policy my_rules.json               # keep my rules, and fit their numbers
 
-Finds at most eight rules that score about 20.3 in Pong, in about ten minutes on one core. It uses all that there are.
+Finds at most eight rules that score about 20.3 in Pong, in about ten minutes on one core, or fewer on more.
 Needs relations.py and tracker.py.
 
 1. Soften: a condition holds with probability sigmoid(its weighted sum), so a rule list is a policy with gradients.
@@ -34,7 +34,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 import relations
-from relations import Focus, Network, Rules
+from relations import Focus, Network, Rules, tracker
 
 
 @dataclass
@@ -170,9 +170,8 @@ def prune(rules: SoftRules, x: Tensor, wanted: Tensor, advantages: Tensor | None
             cuts.append((short_enough, float(cost), r, c, int(best), shorter[max(int(best) - 2, 0)]))
 
         touched = set()  # a few cuts at a time, in different rules, since each was costed alone
-        for short_enough, _, r, c, choice, weights in sorted(cuts)[
-            : len(cuts) // (6 if advantages is None else 16) + 1
-        ]:
+        few = len(cuts) // (6 if advantages is None else 16) + 1
+        for short_enough, _, r, c, choice, weights in sorted(cuts)[:few]:
             if r in touched or (short_enough and rules.used.sum() <= numbers):
                 continue
             touched.add(r)
@@ -497,6 +496,9 @@ def train(args: Args, given: Network | Rules, focus: Focus, out: Path) -> int:
     return arena.steps + judge.steps
 
 
+# ---- The run ----
+
+
 def main(args: Args) -> None:
     if args.total_timesteps < (least := 4 * BATCH):
         raise ValueError(f"--total-timesteps must be at least {least}")
@@ -523,9 +525,7 @@ def main(args: Args) -> None:
                 f"{args.policy} has {rules} rules and {numbers} numbers, and tuning takes at most {most_rules} rules "
                 f"and 1 to {most_numbers} numbers. To find new rules, give --policy an agent.pt"
             )
-    out = relations.tracker.new_run(args.out, f"{focus.game}__refine_rules__{args.seed}")
-    if (out / "rules.json").exists():
-        raise ValueError(f"{out} holds rules already; choose another --out")
+    out = tracker.new_run(args.out, f"{focus.game}__refine_rules__{args.seed}", "rules.json")
     print(f"{focus.game}: writing the best rules so far to {out / 'rules.json'}")
     torch.set_num_threads(1)  # the tensors are too small to share out, and the other cores have emulators to run
     torch.manual_seed(args.seed)
@@ -533,8 +533,8 @@ def main(args: Args) -> None:
     start = time.perf_counter()
     figures: dict[str, Any] = {"steps": train(args, given, focus, out), "train_seconds": time.perf_counter() - start}
     saved = Rules(json.loads((out / "rules.json").read_bytes()))  # what is scored is the rounded file
-    returns = relations.score(focus, saved, args.eval_episodes, args.seed, args.workers) if args.eval_episodes else []
-    relations.tracker.save_results(out, args, **saved.size(), **figures, returns=returns)
+    returns = relations.score(focus, saved, args.eval_episodes, args.seed, args.workers)
+    tracker.save_results(out, args, **saved.size(), **figures, returns=returns)
     print(saved.listing(focus.game))
     print("{rules} rules, {conditions} conditions, {numbers} numbers".format(**saved.size()))
     if returns:

@@ -38,6 +38,7 @@ import numpy as np
 import tyro
 from PIL import ImageColor
 from scipy.sparse import csr_array
+from tqdm import tqdm
 
 import tracker
 from tracker import Objects, choose
@@ -667,24 +668,31 @@ EVALUATION_SEEDS = 2**32  # added to a run's seed, so that no evaluation game is
 
 def score(focus: Focus, policy: Policy, episodes: int, seed: int, workers: int | None = None) -> list[float]:
     """The raw return of whole games, one an emulator."""
+    if not episodes:
+        return []
     returns, playing = np.zeros(episodes), np.ones(episodes, bool)
-    with contextlib.closing(VectorEnv(focus, episodes, workers)) as envs:
+    with (
+        contextlib.closing(VectorEnv(focus, episodes, workers)) as envs,
+        tqdm(desc=f"playing {episodes} games", unit="step", leave=False, delay=1, mininterval=1) as bar,
+    ):
         features, _ = envs.reset(seed=EVALUATION_SEEDS + seed)
         while playing.any():
             actions = np.full(episodes, -1)
             actions[playing] = policy(features[playing])
             features, reward, terminated, truncated, _ = envs.step(actions)
             returns += reward
+            bar.update(playing.sum())
             playing &= ~(terminated | truncated)
     return returns.tolist()
+
+
+# ---- The run ----
 
 
 def main(args: Args) -> None:
     env = make_env(args.game, args.pruned, args.paper, args.focus, args.detector)
     focus = env.focus
-    out = tracker.new_run(args.out, f"{focus.game}__relations__{args.seed}")
-    if (out / "focus.toml").exists():
-        raise ValueError(f"{out / 'focus.toml'} exists, and may hold your edits; choose another --out")
+    out = tracker.new_run(args.out, f"{focus.game}__relations__{args.seed}", "focus.toml")
     env.action_space.seed(args.seed)
     history = [env.reset(seed=args.seed)[0]]
     for _ in range(500):

@@ -19,6 +19,7 @@ boxes are merged. docs/space_moc.md has the details.
 import json
 import logging
 import math
+import os
 import sys
 import time
 import warnings
@@ -40,6 +41,7 @@ from scipy.sparse.csgraph import connected_components
 from torch import Tensor, nn
 from torch.nn import functional as F
 from tqdm import tqdm, trange
+from tyro.conf import Suppress
 
 
 @dataclass
@@ -84,22 +86,17 @@ class Args:
     motion_floor: float = 0.1
     """the least weight that the schedule may give to motion"""
 
-    image_size: tyro.conf.Suppress[tuple[int, int]] = (210, 160)
-    encoder: tyro.conf.Suppress[tuple] = (
-        (16, 4, 4),
-        (32, 4, 2),
-        (32, 3, 1),
-        (32, 3, 1),
-        (64, 1, 1),
-    )  # channels, kernel, stride
-    subcells: tyro.conf.Suppress[int] = 2
-    glimpse_size: tyro.conf.Suppress[int] = 12
-    glimpse_encoder: tyro.conf.Suppress[tuple] = ((64, 12, 12),)
-    glimpse_decoder: tyro.conf.Suppress[tuple] = ((128, 1), (128, 1), (4, 12))  # channels, upscaling
-    background_decoder: tyro.conf.Suppress[tuple] = ((32, 1), (4, 4))
-    glimpses: tyro.conf.Suppress[int] = 0
-    pixels: tyro.conf.Suppress[int] = 384
-    scale_prior_std: tyro.conf.Suppress[float] = 1.0
+    # The model's shape, which only --paper changes. An encoder's layer is channels, kernel and stride.
+    image_size: Suppress[tuple[int, int]] = (210, 160)
+    encoder: Suppress[tuple] = ((16, 4, 4), (32, 4, 2), (32, 3, 1), (32, 3, 1), (64, 1, 1))
+    subcells: Suppress[int] = 2
+    glimpse_size: Suppress[int] = 12
+    glimpse_encoder: Suppress[tuple] = ((64, 12, 12),)
+    glimpse_decoder: Suppress[tuple] = ((128, 1), (128, 1), (4, 12))  # channels, upscaling
+    background_decoder: Suppress[tuple] = ((32, 1), (4, 4))
+    glimpses: Suppress[int] = 0
+    pixels: Suppress[int] = 384
+    scale_prior_std: Suppress[float] = 1.0
 
 
 PAPER: dict[str, Any] = dict(
@@ -355,24 +352,21 @@ class Space(nn.Module):
         posterior = self.cells(frames)
         logits = 8.8 * posterior[:, 0]  # [N, cells]. The paper's tanh would saturate, and never learn a rare object.
         p, prior = logits.sigmoid(), 0.1 + (1e-10 - 0.1) * progress
-        kl = (
-            p * (F.logsigmoid(logits) - math.log(prior)) + (1 - p) * (F.logsigmoid(-logits) - math.log1p(-prior))
-        ).sum()
+        kl = p * (F.logsigmoid(logits) - math.log(prior)) + (1 - p) * (F.logsigmoid(-logits) - math.log1p(-prior))
 
         chosen = (2 * moving + p.detach() + 0.01 * torch.rand_like(p)).topk(glimpses).indices  # [N, K]
         logit, mean, raw_std = pick(posterior.mT, chosen).split([1, 5, 5], -1)
         presence = ((8.8 * logit[..., 0] + torch.rand_like(logit[..., 0]).logit(1e-6)) / 2.5).sigmoid()
         scale, spread = -2 - 0.5 * progress, self.args.scale_prior_std
-        latents, kl_where = sample(
-            mean, raw_std, *mean.new_tensor([[0, 0, scale, scale, 0], [1, 1, spread, spread, 1]])
-        )
+        prior_mean, prior_std = mean.new_tensor([[0, 0, scale, scale, 0], [1, 1, spread, spread, 1]])
+        latents, kl_where = sample(mean, raw_std, prior_mean, prior_std)
         boxes = self.boxes(chosen, latents)
         what, kl_what = sample(*self.encode(frames, boxes.detach()).chunk(2, -1))
         small = frames[:, ::4, ::4].permute(0, 3, 1, 2).float()
         scenery, kl_scenery = sample(*self.background_encoder(small).view(len(frames), COMPONENTS, -1).chunk(2, -1))
         return dict(
             posterior=posterior, logits=logits, p=p.gather(1, chosen), presence=presence, boxes=boxes, what=what,
-            depth=latents[..., 4], scenery=scenery, kl=kl + kl_where + kl_what + kl_scenery,
+            depth=latents[..., 4], scenery=scenery, kl=kl.sum() + kl_where + kl_what + kl_scenery,
         )  # fmt: skip
 
     def render(self, z: dict[str, Tensor], pixels: Tensor) -> tuple[Tensor, Tensor]:
@@ -485,9 +479,8 @@ def losses(
     p = z["logits"].sigmoid()
     if args.pixel_losses:  # squared error, through a sigmoid, hardly corrects a missed ball
         presence = F.binary_cross_entropy_with_logits(z["logits"], moving, reduction="sum")
-        where = (
-            0.04 * error.abs().sum(-1).sum((0, 1)) @ error.new_tensor([1, 0.1, 0.1, 0.1])
-        )  # its own cell counts most
+        shares = error.new_tensor([1, 0.1, 0.1, 0.1])  # a box's own cell counts most
+        where = 0.04 * error.abs().sum(-1).sum((0, 1)) @ shares
     else:
         presence, where = (p - moving).square().sum(), (error * normalised).square().sum()
     differs = (colours != background.flatten(0, 1)[pixels]).any(-1)
@@ -518,6 +511,7 @@ def schedule(gap: float, predicted: float, moving: float, wobble: float, slack: 
 def pictures(detector: Detector, frames: Tensor, glimpses: int) -> Tensor:
     """For TensorBoard: each frame with its boxes, its reconstruction, and the foreground's mask. [3, H, W]."""
     model, rows = detector.eval().model, []
+    magenta = model.centres.new_tensor([1, 0, 1])[:, None, None]
     for frame in frames[:, None]:
         z = model.infer(frame, model.centres.new_zeros(1, len(model.centres)), glimpses, 1)
         weights, means = model.render(z, torch.arange(HEIGHT * WIDTH, device=frames.device)[None])
@@ -525,9 +519,7 @@ def pictures(detector: Detector, frames: Tensor, glimpses: int) -> Tensor:
         for x, y, w, h in boxes[presence > 0.5].tolist():
             left, right = np.clip([x - w / 2 - 1, x + w / 2], 0, WIDTH - 1).round().astype(int)
             top, bottom = np.clip([y - h / 2 - 1, y + h / 2], 0, HEIGHT - 1).round().astype(int)
-            boxed[:, [top, bottom], left : right + 1] = boxed[:, top:bottom, [left, right]] = boxed.new_tensor(
-                [1, 0, 1]
-            )[:, None, None]
+            boxed[:, [top, bottom], left : right + 1] = boxed[:, top:bottom, [left, right]] = magenta
         made = (weights[:, :, None] * means).sum(1).view(3, HEIGHT, WIDTH)
         rows.append(torch.cat([boxed, made, weights[0, 0].view(HEIGHT, WIDTH).expand(3, -1, -1)], 1))
     detector.train()
@@ -562,9 +554,8 @@ def train(
     model = Space(args, background).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     glimpses = args.glimpses or targets.shape[2] + 2
     detector = Detector(model, min(2 * targets.shape[2] + 2, 64), args.game)
-    groups = [
-        [p for name, p in model.named_parameters() if name.startswith("background") == each] for each in (False, True)
-    ]
+    named = dict(model.named_parameters())
+    groups = [[named[name] for name in named if name.startswith("background") == each] for each in (False, True)]
     optimizer = torch.optim.Adam([{"params": each} for each in groups], betas=(0.9, 0.99), fused=True)
     if resumed:
         model.load_state_dict(resumed["model"])
@@ -622,6 +613,27 @@ def train(
     return detector, logs
 
 
+# ---- The run ----
+
+
+def new_run(out: Path | None, name: str, *files: str, resume: bool = False) -> Path:
+    """The folder for a run. Unless it resumes one, it must not hold a results.json, or any of these files."""
+    out = out or Path("runs") / f"{name}__{time.time_ns() // 1_000_000}"
+    for file in [] if resume else [*files, "results.json"]:
+        if (out / file).exists():
+            raise ValueError(f"{out / file} exists; choose another --out" + ", or add --resume" * file.endswith(".pt"))
+    out.mkdir(parents=True, exist_ok=True)
+    if not os.access(out, os.W_OK):  # found out now, not after the work
+        raise ValueError(f"{out} is read-only; choose another --out")
+    return out
+
+
+def save_results(out: Path, args: Args, **figures: Any) -> None:
+    versions = {name: version(name) for name in ("ale-py", "gymnasium", "numpy", "onnx", "torch")}
+    results = {"args": asdict(args), "versions": versions, **figures}
+    (out / "results.json").write_text(json.dumps(results, indent=1, default=str) + "\n")
+
+
 def parse_args() -> tuple[Args, dict[str, Any] | None]:
     """The arguments, and the checkpoint to resume. --paper and --resume change the defaults; given flags still win."""
     args = tyro.cli(Args)
@@ -650,11 +662,9 @@ def main(args: Args, checkpoint: dict[str, Any] | None = None) -> None:
     frames, shown = load_frames(args.frames) if args.frames else (None, args.game or "Pong")
     if args.game and shown and game_name(args.game) != game_name(shown):
         raise ValueError(f"{args.frames} shows {shown}, not {args.game}")
-    args.game = game_name(name) if (name := args.game or shown) else None
-    out = args.out or Path("runs") / f"{args.game or 'frames'}__space_moc__{args.seed}__{time.time_ns() // 1_000_000}"
-    if not checkpoint and any((out / name).exists() for name in ("space.pt", "detector.onnx", "results.json")):
-        raise ValueError(f"{out} holds a run already; add --resume, or choose another --out")
-    out.mkdir(parents=True, exist_ok=True)
+    args.game = game_name(given) if (given := args.game or shown) else None
+    name = f"{args.game or 'frames'}__space_moc__{args.seed}"
+    out = new_run(args.out, name, "space.pt", "detector.onnx", resume=bool(checkpoint))
     print(f"Writing to {out}")
 
     frames = collect(str(args.game), args.sequences, args.seed) if frames is None else frames
@@ -662,19 +672,10 @@ def main(args: Args, checkpoint: dict[str, Any] | None = None) -> None:
         raise ValueError(f"the sequences have {frames.shape[1]} frame(s), and --clip-length needs {args.clip_length}")
     detector, logs = train(args, frames, out, checkpoint)
     export(detector, out / "detector.onnx")
-    versions = {name: version(name) for name in ("ale-py", "gymnasium", "numpy", "onnx", "torch")}
-    results = {
-        "args": asdict(args),
-        "versions": versions,
-        "train_seconds": time.perf_counter() - start,
-        "last_batch": logs,
-    }
-    (out / "results.json").write_text(json.dumps(results, indent=1, default=str) + "\n")
-    print(f"Trained {out / 'detector.onnx'} in {results['train_seconds']:.0f} s.")
-    print(
-        f"Next: python kmeans_classifier.py --detector {quote(str(out))}"
-        + (f" --frames {quote(str(args.frames))}" if args.frames else "")
-    )
+    save_results(out, args, train_seconds=(seconds := time.perf_counter() - start), last_batch=logs)
+    print(f"Trained {out / 'detector.onnx'} in {seconds:.0f} s.")
+    same_frames = f" --frames {quote(str(args.frames))}" if args.frames else ""
+    print(f"Next: python kmeans_classifier.py --detector {quote(str(out))}{same_frames}")
 
 
 if __name__ == "__main__":
@@ -683,4 +684,4 @@ if __name__ == "__main__":
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
-        sys.exit("Interrupted. Continue with --resume --out, and the folder named above.")
+        sys.exit("Interrupted. If training had begun, continue with --resume --out, and the folder named above.")

@@ -15,6 +15,7 @@ import difflib
 import hashlib
 import importlib
 import json
+import os
 import sys
 import time
 import warnings
@@ -53,6 +54,8 @@ class Args:
 
 # ---- The emulator ----
 
+MAX_FRAMES = 108_000  # a game is cut off after half an hour
+
 
 def choose(name: str, known: Iterable[str], what: str) -> str:
     """The known name that `name` spells in any letter case, or an error that suggests the nearest ones."""
@@ -76,7 +79,7 @@ def make_emulator(game: str, seed: int) -> ale_py.ALEInterface:
     ale.setInt("random_seed", (seed + 2**31) % 2**32 - 2**31)  # as a 32-bit integer
     ale.setInt("frame_skip", 4)
     ale.setFloat("repeat_action_probability", 0.25)
-    ale.setInt("max_num_frames_per_episode", 108_000)
+    ale.setInt("max_num_frames_per_episode", MAX_FRAMES)
     ale.loadROM(str(ale_py.roms.get_rom_path(gym.spec(f"ALE/{game}-v5").kwargs["game"])))
     ale.reset_game()
     return ale
@@ -331,27 +334,27 @@ def record_frames(
 ) -> dict[str, Any]:
     """The contents of a frames.npz. `advance` plays one step on `ale`, and says whether a new game began."""
     ram, steps = RamObjects(game), 0
-    frames: list[np.ndarray] = []
+    frames = np.zeros((sequences * length, 210, 160, 3), np.uint8)
     truths: list[np.ndarray] = []
     ram.detect([ale], first_frame=True)
-    with tqdm(total=sequences * length, desc="frames") as bar:
-        while len(frames) < sequences * length:
+    with tqdm(total=len(frames), desc="frames") as bar:
+        while len(truths) < len(frames):
             new_game = advance()
             truth = ram.detect([ale], new_game)[0]  # at every step, because some decoders follow objects over time
             steps += 1
             if new_game:  # a sequence stays within one game
-                del frames[len(frames) // length * length :], truths[len(frames) :]
+                del truths[len(truths) // length * length :]
                 steps = 0
             elif steps > gap:
-                frames.append(ale.getScreenRGB()[:210])
+                frames[len(truths)] = ale.getScreenRGB()[:210]
                 truths.append(truth[truth[:, 8] >= 0])
-                steps *= len(frames) % length > 0
-                bar.update(len(frames) - bar.n)
+                steps *= len(truths) % length > 0
+                bar.update(len(truths) - bar.n)
     most = max(map(len, truths))
     truth = np.array([np.pad(each, ((0, most - len(each)), (0, 0)), constant_values=-1) for each in truths])
     truth = truth.reshape(sequences, length, most, 9)
     classes = np.array([*ram.classes, ""])[truth[..., 8].astype(int)]
-    clips = np.reshape(frames, (sequences, length, 210, 160, 3))
+    clips = frames.reshape(sequences, length, 210, 160, 3)
     return {"format": 1, "game": game, "frames": clips, "boxes": truth[..., :4], "classes": classes}
 
 
@@ -406,7 +409,7 @@ def match_boxes(boxes: np.ndarray, confidence: np.ndarray, true_boxes: np.ndarra
     return matches
 
 
-# ---- Pictures and files ----
+# ---- Pictures ----
 
 
 def draw(screen: np.ndarray, tracks: np.ndarray, labels: list[str], scale: int = 2) -> Image.Image:
@@ -427,12 +430,18 @@ def save_gif(images: list[Image.Image], path: Path) -> None:
     images[0].save(path, save_all=True, append_images=images[1:], duration=70, loop=0)  # about the game's own speed
 
 
-def new_run(out: Path | None, name: str) -> Path:
-    """The folder for a run's files, which must not hold an earlier run."""
+# ---- The run ----
+
+
+def new_run(out: Path | None, name: str, *files: str, resume: bool = False) -> Path:
+    """The folder for a run. Unless it resumes one, it must not hold a results.json, or any of these files."""
     out = out or Path("runs") / f"{name}__{time.time_ns() // 1_000_000}"
-    if (out / "results.json").exists():
-        raise ValueError(f"{out} holds a finished run; choose another --out")
+    for file in [] if resume else [*files, "results.json"]:
+        if (out / file).exists():
+            raise ValueError(f"{out / file} exists; choose another --out" + ", or add --resume" * file.endswith(".pt"))
     out.mkdir(parents=True, exist_ok=True)
+    if not os.access(out, os.W_OK):  # found out now, not after the work
+        raise ValueError(f"{out} is read-only; choose another --out")
     return out
 
 

@@ -4,7 +4,9 @@ import re
 import shlex
 
 import pytest
-from conftest import PRETRAINED, ROOT, run_here
+from conftest import PRETRAINED, ROOT, quick_copy, run_here
+
+import tracker
 
 SMALL = {
     "tracker.py": "--steps 5",
@@ -15,7 +17,7 @@ SMALL = {
     "ppo_scobot.py": "--num-envs 2 --num-steps 32 --minibatch-size 64 --total-timesteps 64 --eval-episodes 0 "
     "--num-states 100 --workers 1",
     "eclaire.py": "",
-    "refine_rules.py": "--total-timesteps 16384 --eval-episodes 0",
+    "refine_rules.py": "--total-timesteps 2048 --eval-episodes 0",
     "play.py": "--episodes 0 --gif-steps 5",
     "nsrl_blocks.py": "--total-timesteps 50 --num-steps 50 --episodes 2",
     "nsrl_montezuma.py": "--total-timesteps 50 --num-envs 1 --episodes 1",
@@ -31,12 +33,13 @@ def commands(page):
 @pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
 def test_the_commands_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(tracker, "MAX_FRAMES", 2000)
     (tmp_path / "pretrained").symlink_to(PRETRAINED)
     for rules in re.findall(r"```json\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
         (tmp_path / "mine.json").write_text(rules)
     for script, *flags in commands(page):
         flags = ["2" if before == "--save-frames" else flag for before, flag in zip(["", *flags], flags, strict=False)]
-        run_here(script, *flags, *SMALL[script].split())  # the last of two equal flags wins
+        run_here(quick_copy(script, tmp_path), *flags, *SMALL[script].split())  # the last of two equal flags wins
         assert capsys.readouterr().out.splitlines()[-1].startswith("Next: ")
 
 

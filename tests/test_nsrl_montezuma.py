@@ -160,7 +160,7 @@ def test_pixels_train_and_resume(tmp_path, monkeypatch):
     settings = dict(controller="pixels", batch_size=2, num_envs=4, eval_frequency=0, episodes=1, out=tmp_path)
     nsrl.main(Args(total_timesteps=2100, **settings))
     before = nsrl.load(tmp_path / "agent.pt")[0].controller[1].weight
-    with pytest.raises(ValueError, match="holds a run already"):
+    with pytest.raises(ValueError, match="add --resume"):
         nsrl.main(Args(total_timesteps=2100, **settings))
     monkeypatch.setattr(sys, "argv", ["", "--resume", "--out", str(tmp_path), "--total-timesteps", "4500"])
     nsrl.main(*nsrl.parse_args())

@@ -1,3 +1,4 @@
+import os
 import signal
 import subprocess
 import time
@@ -6,7 +7,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from conftest import TINY_PPO, command, results
+from conftest import ROOT, TINY_PPO, command, quick_copy, results
 
 import play
 import ppo_scobot as ppo
@@ -107,7 +108,8 @@ def test_loading_never_runs_code(tmp_path):
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_a_stopped_run_leaves_no_worker_and_resumes(tmp_path, stop, monkeypatch):
     process = subprocess.Popen(
-        command("ppo_scobot.py", *TINY_PPO, "--workers", 2, "--out", tmp_path),
+        command(quick_copy("ppo_scobot.py", tmp_path), *TINY_PPO, "--workers", 2, "--out", tmp_path),
+        env=os.environ | {"PYTHONPATH": str(ROOT)},
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),  # background jobs ignore it
     )
     while not (tmp_path / "agent.pt").exists():

@@ -1,13 +1,15 @@
 """Each script runs from an empty folder, with just the siblings that its header names."""
 
 import ast
+import importlib
+import os
 import re
 import shutil
 
 import numpy as np
 import pytest
 import torch
-from conftest import PRETRAINED, ROOT, TINY_PPO, results, run, run_here
+from conftest import PRETRAINED, ROOT, TINY_PPO, quick_copy, results, run, run_here
 
 ARGUMENTS = {
     "tracker.py": ["--steps", 30],
@@ -18,16 +20,7 @@ ARGUMENTS = {
     "kmeans_classifier.py": ["--detector", "my detector", "--num-frames", 30],
     "eval_detector.py": ["--detector", PRETRAINED / "Pong", "--num-frames", 30],
     "eclaire.py": ["--network", "network.pt", "--states", "states.npy"],
-    "refine_rules.py": [
-        "--policy",
-        PRETRAINED / "Boxing/agent.pt",
-        "--total-timesteps",
-        16_384,
-        "--max-rules",
-        2,
-        "--eval-episodes",
-        0,
-    ],
+    "refine_rules.py": ["--policy", PRETRAINED / "Boxing/agent.pt", "--total-timesteps=1024", "--eval-episodes=0"],
     "nsrl_montezuma.py": ["--load", PRETRAINED / "MontezumaRevenge/agent.pt", "--episodes", 1],
     "nsrl_blocks.py": ["--load", PRETRAINED / "blocks/ON-chains.pt", "--start", "a,c,d/b,e"],
 }
@@ -39,7 +32,7 @@ def test_it_runs_alone(script, tmp_path):
     siblings = re.findall(r"\w+\.py", re.search(r"Needs .*", header)[0])
     assert set(siblings) <= {"tracker.py", "relations.py"}
     for name in script, *siblings:
-        shutil.copy(ROOT / name, tmp_path)
+        quick_copy(name, tmp_path)
     (tmp_path / "my detector").mkdir()
     shutil.copy(PRETRAINED / "Pong/detector.onnx", tmp_path / "my detector")
     torch.save(torch.nn.Sequential(torch.nn.Linear(2, 2)).state_dict(), tmp_path / "network.pt")
@@ -49,6 +42,22 @@ def test_it_runs_alone(script, tmp_path):
     assert done.returncode == 0, done.stderr
     assert done.stdout.splitlines()[-1].startswith("Next: ")
     assert {"args", "versions"} <= set(results(tmp_path / "my run"))
+
+
+@pytest.mark.parametrize("module", ["tracker", "space_moc", "eclaire", "nsrl_blocks", "nsrl_montezuma"])
+def test_each_copy_of_new_run_refuses_a_used_or_read_only_folder(module, tmp_path, monkeypatch):
+    new_run = importlib.import_module(module).new_run
+    monkeypatch.chdir(tmp_path)
+    out = new_run(None, "Pong__1")
+    assert out.is_dir() and re.fullmatch(r"runs/Pong__1__\d+", out.as_posix())
+    for file in "rules.json", "results.json":
+        (out / file).touch()
+        with pytest.raises(ValueError, match=f"{file} exists; choose another --out"):
+            new_run(out, "", "rules.json")
+        (out / file).unlink()
+    monkeypatch.setattr(os, "access", lambda *_: False)  # permissions do not stop root, who may run the tests
+    with pytest.raises(ValueError, match="is read-only"):
+        new_run(out, "")
 
 
 def test_an_error_is_one_line_and_a_failure(tmp_path):
