@@ -97,10 +97,11 @@ def overlay(frame: np.ndarray, boxes: np.ndarray, classes: np.ndarray, true_boxe
 def main(args: Args) -> None:
     game = tracker.game_name(args.game) if args.game else None
     source = tracker.PixelObjects(game, args.detector)
-    data = tracker.labelled_frames(args.frames, game or source.game, args.num_frames, args.seed)
+    game = game or source.game
+    out = tracker.new_run(args.out, f"{game or 'frames'}__eval_detector__{args.seed}")
+    data = tracker.labelled_frames(args.frames, game, args.num_frames, args.seed)
     if "classes" not in data:
         raise ValueError(f"{args.frames} has no true `boxes` and `classes` to score against")
-    out = tracker.new_run(args.out, f"{data['game'] or 'frames'}__eval_detector__{args.seed}")
 
     names, by_frame, views = np.array(list(source.classes), str), [], []
     for frame, found, confidence, true_boxes, true_classes in zip(

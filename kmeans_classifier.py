@@ -98,8 +98,8 @@ def main(args: Args) -> None:
     game = tracker.game_name(args.game) if args.game else detector.game
     if detector.game not in (game, None):
         raise ValueError(f"the detector in {args.detector} belongs to {detector.game}, not {game}")
+    out = tracker.new_run(args.out, f"{game or 'frames'}__kmeans_classifier__{args.seed}")
     data = tracker.labelled_frames(args.frames, game, args.num_frames, args.seed)
-    out = tracker.new_run(args.out, f"{data['game'] or 'frames'}__kmeans_classifier__{args.seed}")
 
     all_boxes, presence, all_encodings = detector(data["frames"])
     found = presence > 0.5

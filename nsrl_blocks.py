@@ -485,13 +485,13 @@ def train(args: Args, out: Path) -> nn.Module:
                     if isinstance(reasoner, Candidates):
                         reasoner.prune(progress, args.max_rules)
 
+            agent = reasoner.survivors() if isinstance(reasoner, Candidates) else reasoner
+            save(out, agent, args)
             steps += len(obs)
             writer.add_scalar("charts/episodic_return", rewards.sum() / len(episodes), steps)
             writer.add_scalar("losses/entropy", entropy.item(), steps)
             bar.set_postfix_str(f"return {rewards.sum() / len(episodes):.3f}", refresh=False)
             bar.update(len(obs))
-            agent = reasoner.survivors() if isinstance(reasoner, Candidates) else reasoner
-            save(out, agent, args)
     return agent
 
 

@@ -37,7 +37,6 @@ import gymnasium as gym
 import numpy as np
 import tyro
 from PIL import ImageColor
-from scipy.sparse import csr_array
 from tqdm import tqdm
 
 import tracker
@@ -553,7 +552,9 @@ def number(value: Any) -> float:
     return value
 
 
-def sparse(rows: list[dict[int, float]], columns: int) -> csr_array:
+def sparse(rows: list[dict[int, float]], columns: int) -> Any:
+    from scipy.sparse import csr_array  # slow to import, and --help does not need it
+
     values, indices = [x for row in rows for x in row.values()], [i for row in rows for i in row]
     return csr_array((np.array(values, float), indices, np.cumsum([0, *map(len, rows)])), (len(rows), columns))
 

@@ -32,7 +32,6 @@ import gymnasium as gym
 import numpy as np
 import tyro
 from PIL import Image, ImageDraw
-from scipy.optimize import linear_sum_assignment
 from tqdm import tqdm, trange
 
 
@@ -254,6 +253,8 @@ GATE = 40.0  # pixels. Nothing moves further in one step (Pong's paddle manages 
 
 def track(tracks: np.ndarray, slot_class: np.ndarray, detections: np.ndarray, patience: int) -> np.ndarray:
     """One step of the centroid tracker. `tracks` is [13, games, slots]; an object keeps its slot while it lives."""
+    from scipy.optimize import linear_sum_assignment  # slow to import, and --help does not need it
+
     old = Objects(*tracks)
     new = detections.transpose(2, 0, 1)  # [9, games, detections]
     alive = old.present > 0
@@ -427,7 +428,8 @@ def draw(screen: np.ndarray, tracks: np.ndarray, labels: list[str], scale: int =
 
 
 def save_gif(images: list[Image.Image], path: Path) -> None:
-    images[0].save(path, save_all=True, append_images=images[1:], duration=70, loop=0)  # about the game's own speed
+    first, *rest = (each.quantize(method=Image.Quantize.FASTOCTREE) for each in images)  # the default is slow
+    first.save(path, save_all=True, append_images=rest, duration=70, loop=0)  # about the game's own speed
 
 
 # ---- The run ----

@@ -55,6 +55,7 @@ def markdown(header: str, rows: Iterable[Iterable[Any]]) -> str:
 class Report:
     def __init__(self, folder: Path) -> None:
         self.runs = {path.parent.name: json.loads(path.read_bytes()) for path in folder.glob("*/results.json")}
+        self.folder = folder
 
     def one(self, name: str, get: Get = score, form: str = ".1f") -> str:
         return format(get(self.runs[name]), form) if name in self.runs else EMPTY
@@ -203,12 +204,19 @@ class Report:
         header = "Agent|Steps until 27 score 400|400s at the end|Score|With an untrained meta-controller|Minutes"
         return markdown(header, rows)
 
+    def scaling(self) -> str:
+        path, rows = self.folder / "scaling.json", []
+        for script, run in json.loads(path.read_bytes()).items() if path.exists() else ():
+            seconds = [f"{run[size]['s']:.1f}" for size in ("help", "least", "small", "large")]
+            memory = f"{run['small']['MB']:.0f}, {run['large']['MB']:.0f}"
+            rows.append([f"`{script}`", f"{run['size']:,} {run['unit']}", *seconds, memory])
+        return markdown("Script|Small input|`--help`|Least input|Small|Ten times that|MB, small and ten times", rows)
+
     def plot_sizes(self, path: Path) -> None:
         figure = Figure(figsize=(9, 3.3), layout="constrained")
         for axes, game, (inputs, actions) in zip(figure.subplots(1, 2), GAMES, [(36, 4), (45, 18)], strict=True):
-            points: list[
-                tuple[str, str, Get, str]
-            ] = [  # label, the run with the size, how to count, the run with the score
+            # A point is a label, the run with its size, how to count that, and the run with its score.
+            points: list[tuple[str, str, Get, str]] = [
                 *(("refined", f"refine-{game}-{s}", key("numbers"), f"refine-{game}-{s}") for s in SEEDS),
                 ("network", f"{game}-1", lambda _, n=inputs, m=actions: 64 * (n + 1) + 65 * (64 + m), f"{game}-1"),
                 ("plain tree", f"eclaire-{game}", key("tree", "conditions"), f"eclaire-{game}-tree"),

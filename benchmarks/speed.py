@@ -63,7 +63,7 @@ def measure(script: str, *flags: Any) -> dict[str, float]:
     while process.poll() is None:
         with contextlib.suppress(psutil.NoSuchProcess):
             peak = max(peak, sum(each.memory_info().rss for each in [process, *process.children()]))
-        time.sleep(0.2)
+        time.sleep(0.05)
     if process.wait():
         raise RuntimeError(f"{' '.join(command)} failed")
     return {"s": time.perf_counter() - start, "MB": peak / 2**20}
