@@ -77,6 +77,7 @@ BATCH = NUM_ENVS * NUM_STEPS
 LESSONS = 70  # batches of imitation
 TRIAL = 6  # batches that a generation of CMA-ES plays
 CHECKS = 5  # versions that are scored during tuning
+PATIENCE = 3000  # steps without a reward, after which a version has stalled, like a bowler who never throws
 
 
 # ---- Soft rules, over standardised features x [N, F + 1]. The last column is 1, and carries the thresholds. ----
@@ -363,7 +364,7 @@ class Judge:
     def score(self, listed: dict[str, Any]) -> float:
         policy, games = Rules(self.header | listed), min(1 + self.args.total_timesteps // 64_000, 24)
         seed = self.args.seed + relations.EVALUATION_SEEDS
-        score = float(np.mean(relations.score(self.focus, policy, games, seed, self.args.workers)))
+        score = float(np.mean(relations.score(self.focus, policy, games, seed, self.args.workers, PATIENCE)))
         self.steps += int(policy.fired.sum())
         if score >= self.best:
             self.best = score

@@ -667,21 +667,24 @@ def load_policy(
 EVALUATION_SEEDS = 2**32  # added to a run's seed, so that no evaluation game is one that the run trained on
 
 
-def score(focus: Focus, policy: Policy, episodes: int, seed: int, workers: int | None = None) -> list[float]:
-    """The raw return of whole games, one an emulator."""
+def score(
+    focus: Focus, policy: Policy, episodes: int, seed: int, workers: int | None = None, patience: float = np.inf
+) -> list[float]:
+    """The raw return of whole games, one an emulator. They stop early if none has a reward for `patience` steps."""
     if not episodes:
         return []
-    returns, playing = np.zeros(episodes), np.ones(episodes, bool)
+    returns, playing, waited = np.zeros(episodes), np.ones(episodes, bool), 0
     with (
         contextlib.closing(VectorEnv(focus, episodes, workers)) as envs,
         tqdm(desc=f"playing {episodes} games", unit="step", leave=False, delay=1, mininterval=1) as bar,
     ):
         features, _ = envs.reset(seed=EVALUATION_SEEDS + seed)
-        while playing.any():
+        while playing.any() and waited < patience:
             actions = np.full(episodes, -1)
             actions[playing] = policy(features[playing])
             features, reward, terminated, truncated, _ = envs.step(actions)
             returns += reward
+            waited = 0 if reward.any() else waited + 1
             bar.update(playing.sum())
             playing &= ~(terminated | truncated)
     return returns.tolist()

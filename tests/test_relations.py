@@ -179,3 +179,14 @@ def test_the_first_of_a_class_of_one_has_both_names():
     assert relations.parse("dy(chicken1, car1)", ["Chicken", "Car1", "Car2"]) == ("dy", ["Chicken", "Car1"])
     with pytest.raises(ValueError, match="unknown object 'Car'"):  # it might mean any of them
         relations.parse("y(Car)", ["Chicken", "Car1", "Car2"])
+
+
+def test_scoring_gives_up_only_when_no_game_has_rewards():
+    def steps_taken(game, patience):
+        calls = []
+        focus = relations.make_focus(game, pruned=True)
+        returns = relations.score(focus, lambda x: calls.append(1) or np.zeros(len(x), int), 1, 1, patience=patience)
+        return len(calls), returns
+
+    assert steps_taken("Bowling", 100) == (100, [0])  # without FIRE, the ball is never thrown
+    assert steps_taken("Pong", 100) == steps_taken("Pong", np.inf)
