@@ -194,9 +194,10 @@ def colour_groups(frames: np.ndarray, background: np.ndarray) -> dict[int, int]:
 def motion_boxes(codes: np.ndarray, moves: np.ndarray, groups: dict[int, int]) -> list[tuple[float, ...]]:
     """A box (x, y, w, h) for each sprite in each patch of moving pixels. `codes` and `moves` are [210, 160]."""
     rows, columns = np.nonzero(moves)
-    coarse = np.zeros((HEIGHT // 2, WIDTH // 2), bool)  # at half size, gaps of a pixel or two close
-    coarse[rows // 2, columns // 2] = True
-    patch = ndimage.label(coarse, np.ones((3, 3)))[0][rows // 2, columns // 2]
+    # Each pixel grows into a cross. That closes a sprite's gaps of up to two pixels, but keeps staggered pins apart.
+    grown = np.zeros((HEIGHT + 2, WIDTH + 2), bool)
+    grown[rows[:, None] + [0, 1, 1, 1, 2], columns[:, None] + [1, 0, 1, 2, 1]] = True
+    patch = ndimage.label(grown)[0][rows + 1, columns + 1]
     colours, colour = np.unique(codes[rows, columns], return_inverse=True)
     sprite = 1000 * patch + np.array([groups.get(each, -1) for each in colours.tolist()], int)[colour]
     boxes: list[tuple[float, ...]] = []
@@ -219,12 +220,17 @@ def empty_scene(frames: np.ndarray, game: str | None) -> tuple[np.ndarray, np.nd
     colours, counts = np.unique(usual, return_counts=True)
     backdrop = usual == colours[counts.argmax()]
     bare = colour_codes(frames) == colours[counts.argmax()]  # [N, 210, 160]
-    # A thing in the mode image that is at times wholly gone is an object at rest, like a bowler or his pins.
+    # A thing in the mode image that is at times wholly gone is an object at rest, like a bowler or a pin.
+    # So is anything that looks just the same, like a pin that random play never knocks down.
     things, _ = ndimage.label(~backdrop, np.ones((3, 3)))
-    for i, (rows, _) in enumerate(ndimage.find_objects(things), 1):
+    looks, resting = {}, []
+    for i, (rows, columns) in enumerate(ndimage.find_objects(things), 1):
+        looks[i] = usual[rows, columns].tolist()
         box = np.array([0, (rows.start + rows.stop) / 2, 0, rows.stop - rows.start])
         if in_region(box, game) and bare[:, things == i].all(1).any():
-            background[things == i], backdrop[things == i] = background[backdrop][0], True
+            resting.append(looks[i])
+    lifted = np.isin(things, [i for i in looks if looks[i] in resting])
+    background[lifted], backdrop[lifted] = background[backdrop][0], True
     # One that the backdrop often shows through, but only in part, changes in place: it is a counter.
     return background, ~ndimage.maximum_filter((bare & ~backdrop).mean(0) > 0.05, 9)
 

@@ -96,6 +96,9 @@ def stages(table: Table, paper: bool) -> list[list[Job]]:
             features = f"--game {game} --paper" + " --pruned" * (kind == "pruned")
             focuses.append([(f"table1-{g}-{kind}", f"relations.py {features}")])
             ours = f"--game {game} --focus @table1-{g}-{kind}/focus.toml --total-timesteps 1000000"
+            if (game, kind) == ("Boxing", "pruned"):  # positions alone cannot foresee a punch; see the results page
+                jobs += [[("table1-boxing-pruned-averse", f"ppo_scobot.py {ours}")]] * (not paper)
+                ours += " --loss-aversion 1 --no-clip-reward"
             for layers, source in itertools.product([2, 1], ["ram", "pixels"]):
                 name = f"table1{'-paper' * paper}-{g}-{kind}-{layers}-{source}"
                 flags = f"--hidden-layers {layers}" + f" --detector pretrained/{game}" * (source == "pixels")

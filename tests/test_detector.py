@@ -43,6 +43,15 @@ def test_an_object_at_rest_is_found_but_a_counter_is_not():
     assert boxes[:, 0].tolist() == [[[0, 0, 0, 0]]] + [[[51, 102, 2, 4]]] * 9
 
 
+def test_staggered_pins_are_apart_and_one_that_never_falls_is_found_by_its_looks():
+    frames = np.full((10, 210, 160, 3), 120, np.uint8)
+    frames[1:, 101:105, 51:53] = frames[:, 107:111, 55:57] = 200
+    frames[:, 150:155, 51:53] = 200  # a post of another shape
+    frames[0, 50:52, 20:22] = frames[0, 54:56, 20:22] = 200  # one sprite, with a gap
+    boxes = space_moc.find_motion(frames[:, None], None)[1][:, 0].tolist()
+    assert boxes == [[[21, 53, 2, 6], [56, 109, 2, 4]]] + [[[52, 103, 2, 4], [56, 109, 2, 4]]] * 9
+
+
 def test_touching_sprites_are_split_unless_they_always_touch():
     frames = toy_clips(8, 0)["frames"]
     frames[0, 0, 170:178, 20:28], frames[0, 0, 170:186, 28:32] = (220, 30, 30), (30, 30, 220)
