@@ -12,6 +12,7 @@ Departures from the paper: scikit-learn's trees, of bounded size, stand in for C
 C5.0 would; rules that never decide are dropped; there is a default action; a fifth of the states is held out.
 """
 
+import gc
 import json
 import math
 import os
@@ -313,6 +314,7 @@ def main(args: Args) -> None:
 
 
 if __name__ == "__main__":
+    gc.freeze()  # or Python spends a third of a second on sweeping up torch when it exits
     try:
         main(tyro.cli(Args))
     except (ValueError, OSError) as error:

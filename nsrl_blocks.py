@@ -15,6 +15,7 @@ head that starts at zero. `chains` is not in the paper: it enumerates rules, whi
 predicates Above, Below, Floor, All and GoalOn's inverse.
 """
 
+import gc
 import itertools
 import json
 import math
@@ -651,6 +652,7 @@ def main(args: Args) -> None:
 
 
 if __name__ == "__main__":
+    gc.freeze()  # or Python spends a third of a second on sweeping up torch when it exits
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # Windows pipes have no ← or ∧
     try:
         main(parse_args())

@@ -15,6 +15,7 @@ standardised, WithObject holds both ways, and the meta-controller is paid the sc
 """
 
 import copy
+import gc
 import itertools
 import json
 import math
@@ -697,6 +698,7 @@ def main(args: Args, agent: Agent | None = None, figures: dict[str, Any] | None 
 
 
 if __name__ == "__main__":
+    gc.freeze()  # or Python spends a third of a second on sweeping up torch when it exits
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # Windows pipes have no ← or ∧
     try:
         main(*parse_args())

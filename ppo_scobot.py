@@ -11,6 +11,7 @@ the last network is kept, not the best.
 """
 
 import contextlib
+import gc
 import sys
 import time
 from collections import deque
@@ -442,6 +443,7 @@ def main(args: Args, checkpoint: dict[str, Any] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    gc.freeze()  # or Python spends a third of a second on sweeping up torch when it exits
     try:
         main(*parse_args())
     except (ValueError, OSError) as error:

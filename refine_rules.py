@@ -15,6 +15,7 @@ Your own rules come without a critic, and may be far from their best. CMA-ES sea
 """
 
 import contextlib
+import gc
 import itertools
 import json
 import math
@@ -544,6 +545,7 @@ def main(args: Args) -> None:
 
 
 if __name__ == "__main__":
+    gc.freeze()  # or Python spends a third of a second on sweeping up torch when it exits
     try:
         main(tyro.cli(Args))
     except (ValueError, OSError) as error:

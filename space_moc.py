@@ -16,6 +16,7 @@ layers are plain stacks with BatchNorm and ReLU, trained by Adam; motion boxes a
 boxes are merged. docs/space_moc.md has the details.
 """
 
+import gc
 import json
 import logging
 import math
@@ -685,6 +686,7 @@ def main(args: Args, checkpoint: dict[str, Any] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    gc.freeze()  # or Python spends a third of a second on sweeping up torch when it exits
     try:
         main(*parse_args())
     except (ValueError, OSError) as error:
