@@ -106,13 +106,12 @@ def stages(table: Table, paper: bool) -> list[list[Job]]:
                 jobs.append([agent, *eclaire(f"{name}-eclaire", name, ("rules",))])
         return [focuses, jobs]
     if table == "unseen":
-        return [[
-            detector(f"det-{g}-1", game) + [
-                (f"{g}-pixels", f"ppo_scobot.py --game {game} --detector @det-{g}-1"),
-                (f"refine-{g}-pixels", f"refine_rules.py --policy @{g}-pixels/agent.pt"),
-            ]
-            for game, g in [("Freeway", "freeway"), ("Bowling", "bowling")]
-        ]]  # fmt: skip
+        jobs = [[("bowling-ram", "ppo_scobot.py --game Bowling --pruned --total-timesteps 1000000")]]
+        for game, g in ("Freeway", "freeway"), ("Bowling", "bowling"):
+            agent = f"{g}-pixels", f"ppo_scobot.py --game {game} --detector @det-{g}-1"
+            rules = f"refine-{g}-pixels", f"refine_rules.py --policy @{g}-pixels/agent.pt"
+            jobs.append([*detector(f"det-{g}-1", game), agent, rules])
+        return [jobs]
     if table == "blocks":
         runs = itertools.product(report.TASKS, report.REASONERS, SEEDS)
         return [[[(f"blocks-{t}-{r}-{s}", f"nsrl_blocks.py --task {t} --reasoner {r} --seed {s}")] for t, r, s in runs]]
