@@ -128,7 +128,12 @@ def test_it_finds_rules_within_the_limits_that_box(tmp_path):
 def test_an_interruption_leaves_rules(tmp_path):
     arguments = command("refine_rules.py", "--policy", PRETRAINED / "Pong/rules.json", "--out", tmp_path)
     arguments += ["--total-timesteps", "63000"]
-    process = subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True)
+    process = subprocess.Popen(
+        arguments,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),  # background jobs ignore it
+    )
     while process.poll() is None and not (tmp_path / "rules.json").exists():
         time.sleep(0.05)
     process.send_signal(signal.SIGINT)
