@@ -111,6 +111,8 @@ def stages(table: Table, paper: bool) -> list[list[Job]]:
             agent = f"{g}-pixels", f"ppo_scobot.py --game {game} --detector @det-{g}-1"
             rules = f"refine-{g}-pixels", f"refine_rules.py --policy @{g}-pixels/agent.pt"
             jobs.append([*detector(f"det-{g}-1", game), agent, rules])
+        again = "refine_rules.py --policy @refine-bowling-pixels/rules.json --total-timesteps 200000"
+        jobs[-1].append(("refine-bowling-again", again))
         return [jobs]
     if table == "blocks":
         runs = itertools.product(report.TASKS, report.REASONERS, SEEDS)
