@@ -564,12 +564,18 @@ class FeatureGames:
             slots = [self.names.index(name) for name in arguments]
             self.needs[slots, column] = 1
             rows[relation].append((column, *slots))
+
+        # A group's arguments are views of tables that each step refills. Groups of the same objects share one.
+        self.tables: dict[tuple[int, ...], np.ndarray] = {}
         self.groups = []
         for relation, group in rows.items():
             columns, *argument_slots = zip(*group, strict=True)
-            self.groups.append((RELATIONS[relation], np.array(columns), argument_slots))
-        # Many relations have the same objects, which are then gathered only once.
-        self.gathers = {slots: np.array(slots) for _, _, argument_slots in self.groups for slots in argument_slots}
+            views = []
+            for chosen in argument_slots:
+                table = np.zeros((len(Objects._fields), count, len(chosen)), np.float32)
+                views.append(Objects(*self.tables.setdefault(chosen, table)))
+            self.groups.append((RELATIONS[relation], views, np.array(columns)))
+        self.classes = np.tile(self.games.slot_class, (count, 1))  # [games, slots]
 
     def slots_of(self, name: str) -> list[int]:
         """Of one object, or of a whole class."""
@@ -581,29 +587,25 @@ class FeatureGames:
     def objects(self) -> np.ndarray:
         """The tracks [fields, games, objects], renumbered within each class by distance to the player, who is first."""
         now = Objects(*self.games.tracks)
-        player = Objects(*self.games.tracks[:, :, :1])
-        distance = np.hypot(now.x - player.x, now.y - player.y)
-        distance = np.where(player.present, distance, 0)
+        distance = np.hypot(now.x - now.x[:, :1], now.y - now.y[:, :1])
+        distance = np.where(now.present[:, :1], distance, 0)
         distance = np.where(now.present, distance, np.inf)  # absent objects come last
-        classes = np.broadcast_to(self.games.slot_class, distance.shape)
-        order = np.lexsort([distance, classes])  # [games, objects]: by class, and then by distance
-        games = np.arange(len(order))[:, None]
-        table = self.games.tracks[:, games, order]
-        table[:, :, self.hidden] = 0
+        order = np.lexsort([distance, self.classes])  # [games, objects]: by class, and then by distance
+        order += np.arange(0, order.size, len(self.names))[:, None]  # as places among the slots of all games
+        table = self.games.tracks.reshape(-1, order.size).take(order, axis=1)
+        if self.hidden:
+            table[:, :, self.hidden] = 0
         return table
 
     def features(self) -> np.ndarray:
-        table = self.objects()
-        gathered = {}
-        for slots, index in self.gathers.items():
-            gathered[slots] = Objects(*table.take(index, axis=2))
+        objects = self.objects()
+        for slots, table in self.tables.items():
+            objects.take(slots, axis=2, out=table)
         features = np.empty((self.games.count, self.count), np.float32)
-        for relation, columns, argument_slots in self.groups:
-            arguments = [gathered[slots] for slots in argument_slots]
+        for relation, arguments, columns in self.groups:
             features[:, columns] = relation(self.scene, *arguments)
-        absent = 1 - Objects(*table).present
-        features[absent @ self.needs > 0] = 0  # what needs an absent object is 0
-        return features
+        absent = 1 - Objects(*objects).present
+        return np.where(absent @ self.needs, 0, features)  # what needs an absent object is 0
 
     def reset(self, games: list[int], seeds: list[int] | None = None) -> np.ndarray:
         self.games.reset(games, seeds)
@@ -616,18 +618,19 @@ class FeatureGames:
 
     def step(self, actions: np.ndarray) -> tuple[np.ndarray, Outcome]:
         """An action of -1 leaves its game paused."""
-        playing = np.flatnonzero(actions >= 0)
-        pressed = {game: self.actions[actions[game]] for game in playing.tolist()}
+        pressed = {game: self.actions[action] for game, action in enumerate(actions.tolist()) if action >= 0}
         outcome = self.games.step(pressed)
-        latest = np.vstack([self.controls[:, actions], outcome.reward])
-        self.past[:, 1:, playing] = self.past[:, :-1, playing]
-        self.past[:, 0, playing, 0] = latest[:, playing]
+        past = np.empty_like(self.past)
+        past[:-1, 0, :, 0] = self.controls.take(actions, axis=1)
+        past[-1, 0, :, 0] = outcome.reward
+        past[:, 1:] = self.past[:, :-1]
+        np.copyto(self.past, past, where=actions[:, None] >= 0)
         return self.features(), outcome
 
     def step_and_reset(self, actions: np.ndarray) -> tuple[np.ndarray, ...]:
         """The features after any resets, those before them, and the fields of the outcome."""
         final, outcome = self.step(actions)
-        ended = np.flatnonzero(outcome.terminated | outcome.truncated).tolist()
+        ended = (outcome.terminated | outcome.truncated).nonzero()[0].tolist()
         features = self.reset(ended) if ended else final
         return features, final, *outcome
 

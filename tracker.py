@@ -20,13 +20,14 @@ import json
 import os
 import shlex
 import signal
+import struct
 import sys
 import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass
-from functools import cache
+from functools import cache, lru_cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -141,9 +142,6 @@ class Objects(NamedTuple):
     age: np.ndarray  # steps since the track began
 
 
-OBSERVED = ("x", "y", "width", "height", "orientation", "red", "green", "blue")  # a track copies these from a detection
-
-
 def assign(old: Objects, slot_class: np.ndarray, seen: Detections) -> tuple[np.ndarray, ...]:
     """Match slots to detections. For each match: its game, slot and detection, and whether it continues a track."""
     from scipy.optimize import linear_sum_assignment  # slow to import, and --help does not need it
@@ -151,7 +149,7 @@ def assign(old: Objects, slot_class: np.ndarray, seen: Detections) -> tuple[np.n
     # Everything here is [games, slots, detections].
     dx = old.x[:, :, None] - seen.x[:, None]
     dy = old.y[:, :, None] - seen.y[:, None]
-    distance = np.hypot(dx, dy)
+    distance = np.sqrt(dx * dx + dy * dy)
     alive = old.present[:, :, None] > 0
     continues = alive & (distance <= GATE)
     same_class = slot_class[:, None] == seen.category[:, None]
@@ -161,46 +159,49 @@ def assign(old: Objects, slot_class: np.ndarray, seen: Detections) -> tuple[np.n
     cost = np.where(continues, distance, cost)
     cost = np.where(same_class, cost, 2 * GATE)
 
-    # Leave out the padding at the end: it depends on the other games, and would change how a tie is broken.
-    numbers = np.arange(seen.category.shape[1]) + 1
-    ends = np.where(seen.category == UNUSED, 0, numbers).max(1)
     matched = np.zeros(cost.shape, bool)
-    for game, end in enumerate(ends.tolist()):
-        matched[game][linear_sum_assignment(cost[game, :, :end])] = True
-    matches = np.nonzero(matched & same_class)
-    return *matches, continues[matches]
+    for game, categories in enumerate(seen.category.tolist()):
+        while categories and categories[-1] == UNUSED:  # padding depends on the other games, and would break ties
+            categories.pop()
+        matched[game][linear_sum_assignment(cost[game, :, : len(categories)])] = True
+    matches = np.flatnonzero(matched & same_class)
+    return *np.unravel_index(matches, cost.shape), continues.take(matches)
+
+
+def coast(tracks: np.ndarray, patience: int) -> np.ndarray:
+    """The tracks a step later if nothing is seen: each goes on at its old speed, or ends when missed too often."""
+    if patience == 0:
+        return np.zeros(tracks.shape, tracks.dtype)
+    result = tracks.copy()
+    now = Objects(*result)
+    now.x[:] += now.vx
+    now.y[:] += now.vy
+    now.missed[:] += 1
+    now.age[:] += 1
+    ended = (now.present == 0) | (now.missed > patience)
+    result[:, ended] = 0
+    return result
 
 
 def track(tracks: np.ndarray, slot_class: np.ndarray, seen: Detections, patience: int) -> np.ndarray:
     """One step of the centroid tracker. `tracks` is [fields of Objects, games, slots]."""
-    old = Objects(*tracks)
-    games, slots, detections, continued = assign(old, slot_class, seen)
-
-    # Every track first coasts on at its old speed, or ends when it has been missed too often.
-    result = tracks.copy()
-    now = Objects(*result)
-    now.x[:] += old.vx
-    now.y[:] += old.vy
-    now.missed[:] += 1
-    now.age[:] += 1
-    ended = (old.present == 0) | (now.missed > patience)
-    result[:, ended] = 0
-
-    # Those that were matched then take what was seen.
-    matched = games, slots
-    for name in OBSERVED:
-        getattr(now, name)[matched] = getattr(seen, name)[games, detections]
-    now.present[matched] = 1
-    now.missed[matched] = 0
-    now.age[matched] = np.where(continued, old.age[matched] + 1, 0)
+    games, slots, detections, continued = assign(Objects(*tracks), slot_class, seen)
+    before = Objects(*tracks[:, games, slots])  # each field is [matches]
+    found = Detections(*np.array(seen, np.float32)[:, games, detections])
 
     # After a miss, the surprise has built up over several steps. Without one, velocity is the change in position.
-    before = Objects(*tracks[:, games, slots])
     steps = before.missed + 1
-    surprise_x = now.x[matched] - before.x - before.vx
-    surprise_y = now.y[matched] - before.y - before.vy
-    now.vx[matched] = np.where(continued, before.vx + surprise_x / steps, 0)
-    now.vy[matched] = np.where(continued, before.vy + surprise_y / steps, 0)
+    surprise_x = found.x - before.x - before.vx
+    surprise_y = found.y - before.y - before.vy
+    vx = np.where(continued, before.vx + surprise_x / steps, 0)
+    vy = np.where(continued, before.vy + surprise_y / steps, 0)
+    age = np.where(continued, before.age + 1, 0)
+
+    # A track that was matched takes what was seen, and the others coast.
+    *observed, _ = found  # a slot knows its class
+    present, missed = np.ones(len(games)), np.zeros(len(games))
+    result = coast(tracks, patience)
+    result[:, games, slots] = *observed, vx, vy, present, missed, age
     return result
 
 
@@ -337,7 +338,7 @@ def act(ale: ale_py.ALEInterface, action: ale_py.Action, modification: Modificat
 # ---- Corrections to OCAtari's decoders. Each is given the decoded objects, in OCAtari's order, and the RAM. ----
 
 
-def correct_asterix(objects: list[Any], ram: np.ndarray) -> None:
+def correct_asterix(objects: list[Any], ram: list[int]) -> None:
     """A lane that has been emptied keeps its last enemy or consumable, though it draws a blank sprite."""
     top_sprite, player_x, sprite_rows = 18, 41, 12
     started = bool(ram[player_x])
@@ -348,7 +349,7 @@ def correct_asterix(objects: list[Any], ram: np.ndarray) -> None:
             found.visible = started and not blank
 
 
-def correct_kangaroo(objects: list[Any], ram: np.ndarray) -> None:
+def correct_kangaroo(objects: list[Any], ram: list[int]) -> None:
     """A dying player falls out of the picture, a coconut has a place before it is thrown, and the bell returns."""
     player_row, in_flight, below_the_floor = 16, 31, 22
     player, thrown_coconut, bell = 0, 7, 13
@@ -358,7 +359,7 @@ def correct_kangaroo(objects: list[Any], ram: np.ndarray) -> None:
         objects[bell] = None  # OCAtari brings it back only into a place that holds None
 
 
-def correct_krull(objects: list[Any], ram: np.ndarray) -> None:
+def correct_krull(objects: list[Any], ram: list[int]) -> None:
     """Part of the spider's web is left behind in the other rooms."""
     room, web, first_uncleared = 34, 2, 500
     for found in objects[first_uncleared:]:
@@ -366,15 +367,15 @@ def correct_krull(objects: list[Any], ram: np.ndarray) -> None:
             found.visible = bool(ram[room] == web)
 
 
-def correct_pong(objects: list[Any], ram: np.ndarray) -> None:
+def correct_pong(objects: list[Any], ram: list[int]) -> None:
     """A difficulty halves a paddle, and only its upper half is drawn."""
     switches, enemy_y, player_y = 15, 50, 51
     enemy_switch, player_switch = 0x40, 0x80
     player, _, enemy = objects
-    if ram.item(switches) & player_switch:
+    if ram[switches] & player_switch:
         bottom = ram[player_y] - 6
-        player.h = np.clip(bottom - player.y, 1, player.h)  # it can leave the screen, and must still be steered
-    if ram.item(switches) & enemy_switch:
+        player.h = min(max(bottom - player.y, 1), player.h)  # it can leave the screen, and must still be steered
+    if ram[switches] & enemy_switch:
         bottom = ram[enemy_y] - 8
         enemy.h = min(bottom - enemy.y, enemy.h)
 
@@ -397,6 +398,29 @@ class NoDecoder(ValueError):
     """The game's objects cannot be read from RAM."""
 
 
+class NoObject:
+    """Stands in for OCAtari's own, which is slow to make, and is made for every empty place at every step."""
+
+    def __init__(self, nslen: int = 0) -> None:
+        pass
+
+    def __bool__(self) -> bool:
+        return False
+
+
+def hasten(game: str, module: Any) -> None:
+    """Spare a decoder the work that it repeats at every step. It finds the same objects."""
+    if game in ("Asterix", "Breakout", "Kangaroo", "MsPacman", "Seaquest"):  # these never read from a NoObject
+        module.NoObject = NoObject
+    if game == "Kangaroo":
+        platforms = cache(module.manage_platforms)
+        module.manage_platforms = lambda level, objects: platforms(level, None)
+    if game == "Breakout":
+        unpack, wall_bytes = module._make_block_bitmap, 36
+        bricks = lru_cache(1024)(lambda *wall: unpack(np.array(wall)).astype(object))
+        module._make_block_bitmap = lambda ram: bricks(*ram[:wall_bytes])
+
+
 def ram_decoder(game: str) -> Any:
     """A new copy of OCAtari's module for the game, with globals of its own."""
     advice = "train a detector with space_moc.py, and give it as --detector"
@@ -416,6 +440,7 @@ def ram_decoder(game: str) -> Any:
     spec.loader.exec_module(module)
     if game == "RoadRunner":
         module.BirdSeeds = module.Seed  # the decoder uses a name that it never defines
+    hasten(game, module)
     return module
 
 
@@ -424,15 +449,15 @@ class Decoder:
 
     def __init__(self, game: str, module: Any) -> None:
         self.module = ram_decoder(game) if game in STATEFUL else module
-        self.signed = SIGNED_BYTES.get(game)
+        self.signed = SIGNED_BYTES.get(game, [])
         self.correct = CORRECTIONS.get(game)
         self.filtered = FILTERED.get(game, set())
         self.objects = self.module._init_objects_ram(False)  # without scores and lives; OCAtari updates it in place
 
     def update(self, ale: ale_py.ALEInterface) -> None:
-        ram = ale.getRAM().astype(np.int64)  # the decoders add and subtract, and bytes would wrap round
-        if self.signed:
-            ram[self.signed] = ram[self.signed].astype(np.int8)
+        ram = ale.getRAM().tolist()  # Python's integers are quick, and do not wrap round as bytes would
+        for address in self.signed:
+            ram[address] = (ram[address] + 128) % 256 - 128
         self.module._detect_objects_ram(self.objects, ram, False)
         if self.correct:
             self.correct(self.objects, ram)
@@ -466,6 +491,7 @@ class RamObjects:
 
     patience = 0  # memory misses nothing, so an object that is not found is gone
     fingerprint: str | None = None
+    row = struct.Struct(f"{len(Detections._fields)}f")  # much the quickest way from Python's numbers to an array
 
     def __init__(self, game: str) -> None:
         self.game = game
@@ -474,7 +500,7 @@ class RamObjects:
         self.module = ram_decoder(game)
         self.decoders: dict[int, Decoder] = {}  # of each game in the batch
 
-    def decode(self, game: int, ale: ale_py.ALEInterface, first_frame: bool) -> list[tuple[float, ...]]:
+    def decode(self, game: int, ale: ale_py.ALEInterface, first_frame: bool) -> list[bytes]:
         """A row of Detections' fields for each object."""
         if first_frame:
             self.decoders[game] = Decoder(self.game, self.module)
@@ -483,29 +509,30 @@ class RamObjects:
             decoder.update(ale)
         except Exception as error:  # a decoder may fail on a rare screen, which should not end a long run
             warnings.warn(f"OCAtari failed on a frame, so its objects are stale: {error!r}", stacklevel=1)
+        bottom, right = ale.getScreenDims()
         rows = []
-        for found in decoder.visible(ale):
-            orientation = found.orientation or 0  # None, a number or an enum
-            orientation = getattr(orientation, "value", orientation)
-            category = self.index.get(found.category, UNUSED)
-            rows.append((*found.xywh, orientation, *found.rgb, category))
+        for found in decoder.visible(ale):  # OCAtari's properties would take several times as long as its attributes
+            left, top = found._xy
+            width, height = found.wh
+            x, y = left + width / 2, top + height / 2
+            orientation = found._orientation or 0  # None, a number or an enum
+            orientation = getattr(orientation, "_value_", orientation)
+            red, green, blue = found._rgb
+            across = width > 0 and -width < left < right  # OCAtari keeps some boxes that have no pixel on the screen
+            down = height > 0 and -height < top < bottom
+            category = self.index.get(type(found).__name__, UNUSED) if across and down else UNUSED
+            rows.append(self.row.pack(x, y, width, height, orientation, red, green, blue, category))
         return rows
 
     def detect(self, emulators: dict[int, ale_py.ALEInterface], first_frame: bool) -> Detections:
         decoded = [self.decode(game, ale, first_frame) for game, ale in emulators.items()]
         most = max(1, *map(len, decoded))
-        padding = (UNUSED,) * len(Detections._fields)
-        padded = [rows + [padding] * (most - len(rows)) for rows in decoded]
-        seen = Detections(*np.array(padded, np.float32).transpose(2, 0, 1))
-
-        # OCAtari gives the top left corner, and keeps some boxes that have no pixel on the screen.
-        rows, columns = next(iter(emulators.values())).getScreenDims()
-        across = np.minimum(seen.x + seen.width, columns) > np.maximum(seen.x, 0)
-        down = np.minimum(seen.y + seen.height, rows) > np.maximum(seen.y, 0)
-        seen.category[~(across & down)] = UNUSED
-        seen.x[:] += seen.width / 2
-        seen.y[:] += seen.height / 2
-        return seen
+        padding = self.row.pack(*[UNUSED] * len(Detections._fields))
+        data = bytearray()
+        for rows in decoded:
+            data += b"".join(rows) + padding * (most - len(rows))
+        table = np.frombuffer(data, np.float32).reshape(len(decoded), most, -1)
+        return Detections(*table.transpose(2, 0, 1))
 
 
 # ---- Objects from pixels (3.1.1 and 3.1.2) ----
@@ -798,7 +825,7 @@ class TrackedGames:
     def look(self, games: list[int], first_frame: bool) -> None:
         emulators = {game: self.emulators[game] for game in games}
         seen = self.source.detect(emulators, first_frame)
-        tracks = self.tracks[:, games]
+        tracks = self.tracks.take(games, axis=1)
         self.tracks[:, games] = track(tracks, self.slot_class, seen, self.source.patience)
 
     def slot_names(self) -> list[str]:
