@@ -1,23 +1,23 @@
 """Neural symbolic reinforcement learning in Blocks World (NSRL: Ma et al. 2021, sections 4, 5.2 and 5.3).
 
-    python nsrl_blocks.py --task ON                      # the paper's model
-    python nsrl_blocks.py --task ON --reasoner chains    # our extension: the printed rules are the whole policy
-    python nsrl_blocks.py --load pretrained/blocks/ON-chains.pt --start a,c,d/b,e
+    python nsrl_blocks.py --task ON            # within a minute: close to the optimum, and the rules that decided
+    python nsrl_blocks.py --task ON --paper    # the paper's model and settings
+    python nsrl_blocks.py --load pretrained/blocks/ON-rules.txt --start a,c,d/b,e --goal c,e
 
-Both come close to the optimum on up to seven blocks: `attention` in under a minute, `chains` in seconds.
 Needs no sibling file.
 
 A predicate is a 0/1 matrix over the entities, so a chain of predicates is a matrix product, and entry (x, y) of the
-product counts the ways in which the chain's clause proves Move(x, y). In the paper's model a linear head then scores
-the moves, and it does the work: the chains that the attention prefers are not the cause of the moves.
+product counts the ways in which the chain's clause proves Move(x, y). Transformers attend to the chains, and κ is the
+sum of those counts, weighted by the attention.
 
-Departures from the paper: the training starts and settings, of which `--paper` restores the paper's, and an action
-head that starts at zero. `chains` is not in the paper: it enumerates rules, which the paper avoids, and adds the
-predicates Above, Below, Floor, All and GoalOn's inverse.
+Departures from the paper, which `--paper` undoes: κ is the policy, with no action head, so the chains are the cause of
+the moves. That takes more predicates, since On and Top never leave a column. The tokens have embeddings, a penalty
+sharpens the attention, and training starts from any arrangement.
 
-Shapes: N states, P predicates, E entities, T hops, C chains.
+Shapes: N states, P predicates, E entities, T hops, R rules.
 """
 
+import codecs
 import contextlib
 import gc
 import io
@@ -29,10 +29,11 @@ import shlex
 import signal
 import string
 import sys
+import textwrap
 import threading
 import time
 import zipfile
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import cache
@@ -46,6 +47,7 @@ import torch
 import tyro
 from filelock import FileLock, Timeout
 from torch import Tensor, nn
+from torch.distributions import Categorical
 from tqdm import tqdm
 
 
@@ -55,45 +57,45 @@ class Args:
 
     task: Literal["UNSTACK", "STACK", "ON"] | None = None
     """put every block on the floor, build one column, or put a on b; None is UNSTACK, or the loaded agent's"""
-    reasoner: Literal["attention", "chains", "mlp"] | None = None
-    """the paper's model, our weighted rules, or the paper's baseline; None is attention, or the loaded agent's"""
+    reasoner: Literal["attention", "mlp"] | None = None
+    """NSRL, or the paper's baseline; None is attention, or the loaded agent's"""
     load: Path | None = None
-    """an agent.pt to evaluate, in place of training"""
+    """an agent.pt or a rules.txt to evaluate, in place of training"""
     start: str | None = None
     """an arrangement to solve move by move, such as abc/de or a,b,red/d,e: columns bottom first, with / between"""
+    goal: str | None = None
+    """with --start in ON, the block to move and the block to put it on; None is a,b"""
     paper: bool = False
-    """take the paper's settings as the defaults; `--paper --help` shows them"""
+    """take the paper's predicates and action head, and its settings as the defaults; `--paper --help` shows them"""
     seed: int = 1
     """seeds the weights, the starts and the moves"""
     out: Path | None = None
     """the folder to write to (default: a new one under runs/)"""
 
-    total_timesteps: int = 160_000
+    total_timesteps: int = 80_000
     """moves to train on"""
     any_start: bool = True
-    """train from every arrangement of four blocks, not only the paper's (in ON, for `chains` only)"""
-    num_steps: int = 1000
+    """train from every arrangement of four blocks, not only the paper's"""
+    num_steps: int = 500
     """moves between updates, at least: episodes are played to their end"""
     minibatch_size: int = 512
     """moves in each gradient step"""
     update_epochs: int = 3
     """passes over each batch"""
-    learning_rate: float = 1e-5
+    learning_rate: float = 3e-4
     """Adam's step size for the transformers"""
-    head_learning_rate: float = 0.2
-    """Adam's step size for the action head, or the rules' weights"""
+    head_learning_rate: float = 1e-2
+    """Adam's step size for what turns κ into scores: its exponent, or the paper's action head"""
     small_learning_rate: float = 3e-3
     """Adam's step size for the critic and the MLP"""
     anneal_lr: bool = True
     """let the step sizes fall to 0 over the second half of training"""
     ent_coef: float = 0.05
-    """the weight of the entropy bonus; it falls to 0 by half-way"""
-    rule_cost: float = 0.01
-    """the penalty on the weights of `chains`, which leaves few rules"""
-    head_cost: float = 1e-5
-    """the penalty on the weights of `attention`'s action head"""
+    """the weight of the bonus for the policy's entropy; it falls to 0 by half-way"""
+    sharpen_coef: float = 0.03
+    """the weight of the penalty on the attention's entropy; it rises from 0 at half-way"""
     max_rules: int = 8
-    """the most rules that `chains` keeps, and that `attention` prints"""
+    """the most rules to print"""
     episodes: int = 1000
     """evaluation episodes from each start"""
 
@@ -116,7 +118,7 @@ PAPER: dict[str, Any] = {
     "small_learning_rate": 1e-4,
     "anneal_lr": False,
     "ent_coef": 0.0,
-    "head_cost": 0.0,
+    "sharpen_coef": 0.0,
 }
 
 # The paper's Table 2: each row's start, and NSRL's return from it. A task's first row is the one that it trains on.
@@ -151,7 +153,7 @@ TABLE = {
 # ---- Blocks World (5.2) ----
 
 FLOOR, A, B = 0, 1, 2  # entities are numbered: c is 3, and so on
-ENTITIES = 8  # what the paper's networks can take: the floor and seven blocks
+ENTITIES = 8  # what a network can take: the floor and seven blocks
 TRAINING_BLOCKS = 4
 PREDICATES = ("On", "Top", "GoalOn")
 ON, TOP, GOAL_ON = range(len(PREDICATES))
@@ -236,6 +238,13 @@ def ground(task: str, state: State, entities: int) -> np.ndarray:
     return matrices
 
 
+@cache
+def sample_states(task: str) -> Tensor:
+    """Every arrangement of five blocks, grounded: [501, P, E, E]."""
+    states = all_states(1 + TRAINING_BLOCKS)
+    return torch.from_numpy(np.stack([ground(task, state, ENTITIES) for state in states]))
+
+
 @cache  # spaces are slow to build, and evaluation makes thousands of worlds
 def spaces(task: str, entities: int) -> tuple[gym.Space, gym.Space]:
     shape = (count_predicates(task), entities, entities)
@@ -286,21 +295,44 @@ def renamings(task: str, state: State) -> Iterator[State]:
         yield arrange([renamed[block] for block in column] for column in state)
 
 
-def training_starts(task: str, reasoner: str, any_start: bool) -> list[State]:
-    """Four blocks, in the paper's first arrangement or (ours) in any."""
+def training_starts(task: str, any_start: bool, rename: bool) -> list[State]:
+    """Four blocks, in the paper's first arrangement or (ours) in any. Never another row of the table."""
     first, *test_rows = [lettered(row) for row, _ in TABLE[task]]
-    if task == "ON" and reasoner != "chains":
-        any_start = False  # a head that has learned which blocks to leave alone goes on to fail on taller towers
-    arrangements = all_states(TRAINING_BLOCKS) if any_start else [first]
-    arrangements = [state for state in arrangements if not is_solved(task, state)]
-    if reasoner == "chains":  # names mean nothing to it
-        return arrangements
-
-    starts: set[State] = set()
-    for state in arrangements:
-        starts.update(renamings(task, state))
+    starts = set(all_states(TRAINING_BLOCKS)) if any_start else {first}
+    if rename:
+        starts = {renamed for state in starts for renamed in renamings(task, state)}
     held_out = set(test_rows) - {first}
     return sorted(state for state in starts - held_out if not is_solved(task, state))
+
+
+def present(obs: Tensor) -> Tensor:
+    """Whether both x and y are in the world, [N, E, E]. A network sees eight entities, however few there are."""
+    entities = obs[:, ON].any(dim=2)  # [N, E]: a block is present if it is on something
+    entities[:, FLOOR] = True
+    return entities[:, :, None] & entities[:, None, :]
+
+
+def derive(obs: Tensor) -> dict[str, Tensor]:
+    """The paper's predicates, and those that we derive from them. Each is [N, E, E]."""
+    _, predicates, entities, _ = obs.shape
+    above = obs[:, ON]
+    for _ in range(entities.bit_length()):  # On's transitive closure: each pass doubles the reach
+        above = (above + above @ above).clamp(max=1)
+    anywhere = present(obs).float()
+    to_floor = torch.zeros_like(anywhere)
+    to_floor[:, :, FLOOR] = anywhere[:, :, FLOOR]
+    named = {
+        "On": obs[:, ON],
+        "Top": obs[:, TOP],
+        "Above": above,
+        "Below": above.mT,
+        "Floor": to_floor,  # a hop from anything to the floor
+        "All": anywhere,  # a hop from anything to anything
+    }
+    if predicates > GOAL_ON:
+        named["GoalOn"] = obs[:, GOAL_ON]
+        named["GoalUnder"] = obs[:, GOAL_ON].mT
+    return named
 
 
 # ---- The reasoner (4.2 and 4.3). nsrl_montezuma.py has a copy. ----
@@ -308,15 +340,7 @@ def training_starts(task: str, reasoner: str, any_start: bool) -> list[State]:
 HOPS = 4  # T, the longest chain
 HEADS = 4
 
-
-def multi_hop(matrices: Tensor, on_predicates: Tensor, on_lengths: Tensor) -> Tensor:
-    """κ of Eq. 5, [N, E, E], given attention on the predicates at each hop [N, T, P] and on path lengths [N, T]."""
-    hops = torch.einsum("ntp,npxy->tnxy", on_predicates, matrices)  # each hop is a blend of the predicates
-    first, *later = hops
-    paths = [first]  # of length 1, 2, ... T
-    for hop in later:
-        paths.append(paths[-1] @ hop)
-    return torch.einsum("nt,tnxy->nxy", on_lengths, torch.stack(paths))
+Chain = tuple[int, ...]  # the predicate of each hop
 
 
 class Transformer(nn.Module):
@@ -326,50 +350,143 @@ class Transformer(nn.Module):
         super().__init__()
         self.first = nn.TransformerEncoderLayer(width, HEADS, width, dropout=0.0, batch_first=True)
         self.query_key_value = nn.Linear(width, 3 * width)
+        nn.init.zeros_(self.query_key_value.weight[:width])  # with no queries, attention starts uniform
+        nn.init.zeros_(self.query_key_value.bias[:width])
 
     def forward(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """From tokens [N, tokens, width] to a weight for each [N, tokens], and new tokens."""
+        """From tokens [N, tokens, width] to a score for each [N, tokens], and new tokens."""
         tokens = self.first(tokens)
         query, key, value = self.query_key_value(tokens).chunk(3, dim=-1)  # Eq. 9 and 11
         scores = query @ key.mT / math.sqrt(key.shape[-1])  # Eq. 8: [N, queries, tokens]
-        weights = scores.sum(dim=1).softmax(dim=-1)
         attended = scores.softmax(dim=-1) @ value
-        return weights, tokens + attended
+        return scores.sum(dim=1), tokens + attended
 
 
-class Attention(nn.Module):
-    """The paper's model: from predicates [N, P, E, E] to a score for every Move(x, y), [N, E, E]."""
+class Attention(NamedTuple):
+    on_predicates: Tensor  # S_φ: at each hop, [N, T, P]
+    on_lengths: Tensor  # S_ψ: on paths of 1 to T hops, [N, T]
+
+    def on_chain(self, chain: Chain) -> Tensor:
+        """The chain's confidence (5.3) in each state, [N]: the attention on its length times that on each hop."""
+        on_hops = self.on_predicates[:, range(len(chain)), chain]
+        return self.on_lengths[:, len(chain) - 1] * on_hops.prod(dim=1)
+
+    def entropy(self) -> Tensor:
+        """In each state, [N]. It is 0 when one chain has all the attention, so a penalty on it sharpens."""
+        of_hops = Categorical(self.on_predicates).entropy()
+        return of_hops.sum(dim=1) + Categorical(self.on_lengths).entropy()
+
+
+class Reasoner(nn.Module):
+    """From a matrix for each predicate, [N, P, E, E], to attention on the chains of predicates."""
+
+    first_value = 0  # Eq. 11 reads V^(0) to V^(T); networks saved in format 1 began at V^(1)
+
+    def __init__(self, predicates: int, entities: int, embed: bool) -> None:
+        super().__init__()
+        width = entities**2
+        self.over_predicates = nn.ModuleList(Transformer(width) for _ in range(HOPS))  # Eq. 9: one for each hop
+        self.over_paths = Transformer(width)
+        # Ours: a learned vector tells a transformer which predicate, or which length, a token stands for.
+        initial = torch.randn if embed else torch.zeros
+        self.predicate_embeddings = nn.Parameter(initial(predicates, width), requires_grad=embed)
+        self.length_embeddings = nn.Parameter(initial(1 + HOPS, width), requires_grad=embed)
+
+    def forward(self, matrices: Tensor) -> Attention:
+        tokens = matrices.flatten(2) + self.predicate_embeddings  # V^(0): a token for each predicate, [N, P, E * E]
+        values = [tokens]
+        predicate_scores = []
+        for transformer in self.over_predicates:
+            scores, tokens = transformer(tokens)  # Eq. 10
+            predicate_scores.append(scores)
+            values.append(tokens)
+
+        path_tokens = torch.stack(values, dim=1).mean(dim=2) + self.length_embeddings  # V_φ: [N, 1 + T, E * E]
+        length_scores, _ = self.over_paths(path_tokens[:, self.first_value :])  # Eq. 12
+        return Attention(
+            on_predicates=torch.stack(predicate_scores, dim=1).softmax(dim=-1),
+            on_lengths=length_scores[:, -HOPS:].softmax(dim=-1),  # there is no path of no hops
+        )
+
+
+def multi_hop(matrices: Tensor, attention: Attention) -> Tensor:
+    """κ of Eq. 5, [N, E, E]: the sum over all chains of a chain's attention times its number of proofs."""
+    hops = torch.einsum("ntp,npxy->tnxy", attention.on_predicates, matrices)  # each hop is a blend of the predicates
+    first, *later = hops
+    paths = [first]  # of length 1, 2, ... T
+    for hop in later:
+        paths.append(paths[-1] @ hop)
+    return torch.einsum("nt,tnxy->nxy", attention.on_lengths, torch.stack(paths))
+
+
+def strongest_chain(matrices: Tensor, attention: Attention, state: int, x: int, y: int) -> tuple[Chain, float]:
+    """Of the chains in Eq. 5, the one that adds most to κ[state, x, y], and how much it adds."""
+    predicates = range(matrices.shape[1])
+    reached = torch.eye(matrices.shape[-1])[[x]]  # Eq. 2: [chains so far, E]
+    terms: dict[Chain, float] = {}
+    for hop in range(HOPS):
+        weighted = attention.on_predicates[state, hop, :, None, None] * matrices[state]  # [P, E, E]
+        reached = torch.einsum("cx,pxy->cpy", reached, weighted).flatten(0, 1)  # Eq. 3, by every predicate
+        added = attention.on_lengths[state, hop] * reached[:, y]
+        chains = itertools.product(predicates, repeat=hop + 1)
+        terms.update(zip(chains, added.tolist(), strict=True))
+    return max(terms.items(), key=lambda term: term[1])
+
+
+# ---- The policy, the baseline and the critic (4.4) ----
+
+FIRST_EXPONENT = 4
+UNPROVED = 0.1  # added to κ: a chain needs about this much attention to matter
+HIDDEN = 20  # units in a layer
+IMPOSSIBLE = -1e9  # a score; minus infinity would make the entropy NaN
+
+
+class Power(nn.Module):
+    """Ours, in place of a head: a move's probability goes as κ to a learned power, so κ ranks the moves."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.over_predicates = Transformer(ENTITIES**2)  # every hop shares it, where Eq. 9 has one for each
-        self.over_paths = Transformer(ENTITIES**2)
-        self.head = nn.Linear(ENTITIES**2, ENTITIES**2)  # MLP_a of Eq. 13
-        nn.init.zeros_(self.head.weight)  # weights that four blocks never train would be noise with seven
-        nn.init.zeros_(self.head.bias)
+        self.log_exponent = nn.Parameter(torch.tensor(math.log(FIRST_EXPONENT)))
 
-    def attend(self, matrices: Tensor) -> tuple[Tensor, Tensor]:
-        """S_φ, the attention on predicates at each hop [N, T, P], and S_ψ, that on path lengths [N, T]."""
-        tokens = matrices.flatten(2)  # a predicate's matrix is its token: [N, P, E * E]
-        on_predicates = []
-        path_tokens = []
-        for _ in range(HOPS):
-            weights, tokens = self.over_predicates(tokens)  # Eq. 10
-            on_predicates.append(weights)
-            path_tokens.append(tokens.mean(dim=1))
-        on_lengths, _ = self.over_paths(torch.stack(path_tokens, dim=1))  # Eq. 12
-        return torch.stack(on_predicates, dim=1), on_lengths
-
-    def forward(self, matrices: Tensor) -> Tensor:
-        on_predicates, on_lengths = self.attend(matrices)
-        kappa = multi_hop(matrices, on_predicates, on_lengths)
-        return self.head(kappa.flatten(1)).view_as(kappa)  # Eq. 13
+    def forward(self, kappa: Tensor) -> Tensor:
+        return self.log_exponent.exp() * torch.log(UNPROVED + without_diagonal(kappa))
 
 
-# ---- The baseline, the critic and the policy (4.4) ----
+def without_diagonal(scores: Tensor) -> Tensor:
+    """The X ≠ Y of every rule: nothing proves Move(x, x)."""
+    return scores.masked_fill(torch.eye(scores.shape[-1], dtype=torch.bool), 0)
 
-HIDDEN = 20  # units in a layer
-IMPOSSIBLE = -1e9  # a score; minus infinity would make the entropy NaN
+
+class Head(nn.Linear):
+    """MLP_a of Eq. 13. Every entry of κ has a say in every move."""
+
+    def __init__(self) -> None:
+        super().__init__(ENTITIES**2, ENTITIES**2)
+        nn.init.zeros_(self.weight)  # weights that four blocks never train would be noise with seven
+        nn.init.zeros_(self.bias)
+
+    def forward(self, kappa: Tensor) -> Tensor:
+        return super().forward(kappa.flatten(1)).view_as(kappa)
+
+
+class NSRL(nn.Module):
+    """From states [N, P, E, E] to a score for every Move(x, y), [N, E, E]."""
+
+    def __init__(self, task: str, paper: bool) -> None:
+        super().__init__()
+        self.paper = paper
+        self.names = list(PREDICATES[: count_predicates(task)] if paper else derive(sample_states(task)))
+        self.reasoner = Reasoner(len(self.names), ENTITIES, embed=not paper)
+        self.head = Head() if paper else Power()
+
+    def matrices(self, obs: Tensor) -> Tensor:
+        named = derive(obs)
+        return torch.stack([named[name] for name in self.names], dim=1)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        matrices = self.matrices(obs)
+        self.attention = self.reasoner(matrices)  # kept, for training to sharpen
+        return self.head(multi_hop(matrices, self.attention))
 
 
 def make_mlp(task: str) -> nn.Module:
@@ -385,23 +502,25 @@ def make_mlp(task: str) -> nn.Module:
     )
 
 
-def make_critic(task: str, entities: int) -> nn.Module:
+def make_critic(task: str) -> nn.Module:
     return nn.Sequential(
         nn.Flatten(),
-        nn.Linear(count_predicates(task) * entities**2, HIDDEN),
+        nn.Linear(count_predicates(task) * ENTITIES**2, HIDDEN),
         nn.ReLU(),
         nn.Linear(HIDDEN, 1),
         nn.Flatten(0),
     )
 
 
-def log_policy(reasoner: nn.Module, matrices: Tensor) -> Tensor:
+def make_agent(task: str, kind: str, paper: bool) -> nn.Module:
+    return NSRL(task, paper) if kind == "attention" else make_mlp(task)
+
+
+def log_policy(agent: nn.Module, obs: Tensor) -> Tensor:
     """Log-probabilities of the moves, [N, E * E]. Only moves that name an absent block are ruled out."""
-    present = matrices[:, ON].sum(dim=2) > 0  # [N, E]: a block is present if it is on something
-    present[:, FLOOR] = True
-    allowed = present[:, :, None] & present[:, None, :]  # [N, E, E]
-    scores = reasoner(matrices).masked_fill(~allowed, IMPOSSIBLE)
-    return scores.flatten(1).log_softmax(dim=1)
+    states, rows = obs.unique(dim=0, return_inverse=True)  # states recur, and each is scored once
+    scores = agent(states).masked_fill(~present(states), IMPOSSIBLE)
+    return scores.flatten(1).log_softmax(dim=1)[rows]
 
 
 # ---- PPO ----
@@ -429,7 +548,7 @@ class Batch(NamedTuple):
 
 
 @torch.no_grad()
-def play(reasoner: nn.Module, envs: list[BlocksWorld], rng: np.random.Generator | None) -> list[list[Step]]:
+def play(agent: nn.Module, envs: list[BlocksWorld], rng: np.random.Generator | None) -> list[list[Step]]:
     """One episode in each environment, sampling moves with `rng`, or greedily without it."""
     episodes: list[list[Step]] = [[] for _ in envs]
     obs = [env.reset()[0] for env in envs]
@@ -439,7 +558,7 @@ def play(reasoner: nn.Module, envs: list[BlocksWorld], rng: np.random.Generator 
         new = {envs[i].state: obs[i] for i in playing if envs[i].state not in known}
         if new:
             matrices = torch.from_numpy(np.stack([new[state] for state in new]))
-            known.update(zip(new, log_policy(reasoner, matrices).numpy(), strict=True))
+            known.update(zip(new, log_policy(agent, matrices).numpy(), strict=True))
 
         scores = np.stack([known[envs[i].state] for i in playing])  # [playing, E * E]
         if rng is not None:
@@ -485,7 +604,7 @@ def taken(logprobs: Tensor, actions: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def make_batch(reasoner: nn.Module, critic: nn.Module, steps: list[Step]) -> Batch:
+def make_batch(agent: nn.Module, critic: nn.Module, steps: list[Step]) -> Batch:
     obs = torch.from_numpy(np.stack([step.obs for step in steps]))
     actions = torch.tensor([step.action for step in steps])
     rewards = np.array([step.reward for step in steps])
@@ -495,32 +614,30 @@ def make_batch(reasoner: nn.Module, critic: nn.Module, steps: list[Step]) -> Bat
     return Batch(
         obs=obs,
         actions=actions,
-        logprobs=taken(log_policy(reasoner, obs), actions),
+        logprobs=taken(log_policy(agent, obs), actions),
         advantages=(advantages - advantages.mean()) / (advantages.std() + 1e-8),
         returns=advantages + values,
     )
 
 
-def make_optimizer(reasoner: nn.Module, critic: nn.Module, args: Args) -> torch.optim.Adam:
+def make_optimizer(agent: nn.Module, critic: nn.Module, args: Args) -> torch.optim.Adam:
     parts: list[tuple[nn.Module, float]] = [(critic, args.small_learning_rate)]
-    if isinstance(reasoner, Attention):
-        parts.append((reasoner.over_predicates, args.learning_rate))
-        parts.append((reasoner.over_paths, args.learning_rate))
-        parts.append((reasoner.head, args.head_learning_rate))
-    elif isinstance(reasoner, Candidates):
-        parts.append((reasoner, args.head_learning_rate))
+    if isinstance(agent, NSRL):
+        parts.append((agent.reasoner, args.learning_rate))
+        parts.append((agent.head, args.head_learning_rate))
     else:
-        parts.append((reasoner, args.small_learning_rate))
+        parts.append((agent, args.small_learning_rate))
     groups = [{"params": part.parameters(), "lr": rate, "initial_lr": rate} for part, rate in parts]
     return torch.optim.Adam(groups, fused=True)
 
 
 def update(
-    reasoner: nn.Module, critic: nn.Module, optimizer: torch.optim.Adam, batch: Batch, args: Args, progress: float
+    agent: nn.Module, critic: nn.Module, optimizer: torch.optim.Adam, batch: Batch, args: Args, progress: float
 ) -> float:
     """A few epochs of PPO on one batch. `progress` runs from 0 to 1. Returns the policy's entropy."""
     # Ours: explore in the first half of training, and settle in the second.
     ent_coef = args.ent_coef * max(1 - 2 * progress, 0)
+    sharpen_coef = args.sharpen_coef * max(2 * progress - 1, 0)
     if args.anneal_lr:
         for group in optimizer.param_groups:
             group["lr"] = group["initial_lr"] * min(2 - 2 * progress, 1)
@@ -528,48 +645,35 @@ def update(
     num_minibatches = max(len(batch.obs) // args.minibatch_size, 1)
     for _ in range(args.update_epochs):
         for rows in torch.randperm(len(batch.obs)).tensor_split(num_minibatches):
-            logprobs = log_policy(reasoner, batch.obs[rows])
+            logprobs = log_policy(agent, batch.obs[rows])
             log_ratio = taken(logprobs, batch.actions[rows]) - batch.logprobs[rows]
             entropy = -(logprobs.exp() * logprobs).sum(dim=1).mean()
             policy_loss = clipped_loss(log_ratio.exp(), batch.advantages[rows], CLIP_COEF)
             value_loss = nn.functional.mse_loss(critic(batch.obs[rows]), batch.returns[rows])
             loss = policy_loss - ent_coef * entropy + value_loss
-
-            # Ours: penalties that keep weights few.
-            if isinstance(reasoner, Attention):  # stray weights add up when there are more blocks
-                loss = loss + args.head_cost * reasoner.head.weight.abs().sum()
-            if isinstance(reasoner, Candidates):
-                loss = loss + reasoner.penalty(progress, args.rule_cost)
+            if isinstance(agent, NSRL):
+                loss = loss + sharpen_coef * agent.attention.entropy().mean()
 
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
-            if isinstance(reasoner, Candidates):
-                reasoner.prune(progress, args.max_rules)
     return entropy.item()
 
 
 def train(task: str, kind: str, args: Args, out: Path) -> nn.Module:
-    """Train a reasoner of this kind, and save it after each batch."""
+    """Train an agent of this kind, and save it after each batch."""
     from torch.utils.tensorboard import SummaryWriter  # slow to import, and --help does not need it
 
     torch.manual_seed(args.seed)
     rng = np.random.default_rng(args.seed)
-    entities = ENTITIES
-    reasoner: nn.Module
-    if kind == "attention":
-        reasoner = Attention()
-    elif kind == "mlp":
-        reasoner = make_mlp(task)
-    else:
-        reasoner = Candidates(task)
-        entities = 1 + TRAINING_BLOCKS
-    critic = make_critic(task, entities)
-    optimizer = make_optimizer(reasoner, critic, args)
+    agent = make_agent(task, kind, args.paper)
+    critic = make_critic(task)
+    optimizer = make_optimizer(agent, critic, args)
 
-    starts = training_starts(task, kind, args.any_start)
+    # A head or an MLP has weights for each block, which must all be trained. A chain treats all blocks alike.
+    starts = training_starts(task, args.any_start, rename=args.paper or kind == "mlp")
     num_envs = max(args.num_steps // MOVES_PER_ENV, 1)
-    envs = [BlocksWorld(task, starts, entities) for _ in range(num_envs)]
+    envs = [BlocksWorld(task, starts, ENTITIES) for _ in range(num_envs)]
     for env in envs:
         env.reset(seed=int(rng.integers(2**31)))
 
@@ -583,18 +687,17 @@ def train(task: str, kind: str, args: Args, out: Path) -> nn.Module:
             steps: list[Step] = []
             returns = []
             while len(steps) < args.num_steps:
-                for episode in play(reasoner, envs, rng):
+                for episode in play(agent, envs, rng):
                     steps += episode
                     returns.append(episode_return(episode))
 
             # Learn from them.
-            batch = make_batch(reasoner, critic, steps)
+            batch = make_batch(agent, critic, steps)
             progress = global_step / args.total_timesteps
-            entropy = update(reasoner, critic, optimizer, batch, args, progress)
+            entropy = update(agent, critic, optimizer, batch, args, progress)
             global_step += len(steps)
 
             # Save and report.
-            agent = reasoner.survivors() if isinstance(reasoner, Candidates) else reasoner
             save(out / "agent.pt", agent, task, kind)
             writer.add_scalar("charts/episodic_return", np.mean(returns), global_step)
             writer.add_scalar("losses/entropy", entropy, global_step)
@@ -603,30 +706,139 @@ def train(task: str, kind: str, args: Args, out: Path) -> nn.Module:
     return agent
 
 
-# ---- Evaluation (Table 2), and reading rules from the attention (5.3) ----
+# ---- Rules as text (5.3), which can also act alone ----
 
-Chain = tuple[str, ...]  # the predicate of each hop
-# How a predicate reads in a clause, as a hop from variable x to variable y.
-ATOMS = {
+VARIABLES = "XYZWV"  # X and Y are the move's
+# The atom for a hop from variable x to variable y. All has none, since it joins any two entities.
+HOP_ATOMS = {
     "On": "On({x},{y})",
     "Top": "Top({x})",
-    "GoalOn": "GoalOn({x},{y})",
-    # Ours, for `chains`.
     "Above": "Above({x},{y})",
     "Below": "Below({x},{y})",
     "Floor": "Floor({y})",
     "All": "",
+    "GoalOn": "GoalOn({x},{y})",
     "GoalUnder": "GoalOn({y},{x})",
 }
+ATOM = r"(\w+)\(([A-Z](?:,[A-Z])?)\)"  # a predicate, and its one or two variables
+ARITY = {"On": 2, "Top": 1, "Above": 2, "Below": 2, "Floor": 1, "GoalOn": 2}
+RULE_WEIGHT = 10  # of a rule written without one: it makes a proved move e¹⁰ times as likely
+
+Atom = tuple[str, str]  # On(X,Z) is ("On", "XZ")
+Body = tuple[Atom, ...]  # what must hold for Move(X,Y)
+
+
+def chain_body(chain: list[str]) -> Body:
+    """Eq. 1: the chain Top, GoalOn, Top reads Top(X) ∧ GoalOn(X,Y) ∧ Top(Y)."""
+    hops = len(chain) - chain.count("Top")  # Top stays where it is
+    if hops == 0:
+        return (("Top", "X"),)
+    x, *ahead = ["X", *VARIABLES[2 : hops + 1], "Y"]
+    text = ""
+    for name in chain:
+        y = x if name == "Top" else ahead.pop(0)
+        text += HOP_ATOMS[name].format(x=x, y=y)
+        x = y
+    return find_atoms(text)
+
+
+def find_atoms(text: str) -> Body:
+    return tuple((name, variables.replace(",", "")) for name, variables in re.findall(ATOM, text))
+
+
+def clause(body: Body) -> str:
+    atoms = [f"{name}({','.join(variables)})" for name, variables in body]
+    return "Move(X,Y) ← " + " ∧ ".join([*atoms, "X ≠ Y"])
+
+
+def count_groundings(body: Body, obs: Tensor, moves: Tensor, variables: str) -> Tensor:
+    """In how many ways the body holds of these moves [N, E, E], for each value of the variables: [N, E, ...]."""
+    facts = derive(obs)
+    subscripts = []
+    tensors = []
+    for name, arguments in body:
+        subscripts.append("n" + arguments)
+        tensors.append(facts[name] if ARITY[name] == 2 else facts[name].diagonal(dim1=1, dim2=2))
+    equation = ",".join([*subscripts, "nXY"]) + "->n" + variables  # for a chain, the matrix product of Eq. 4
+    return torch.einsum(equation, *tensors, without_diagonal(moves))
+
+
+def proofs(body: Body, obs: Tensor) -> Tensor:
+    """In how many ways the body proves each Move(x, y), [N, E, E]."""
+    return count_groundings(body, obs, present(obs).float(), "XY")
+
+
+@cache
+def without_idle_atoms(body: Body, task: str) -> Body:
+    """An atom is idle if every move has as many proofs without it, in every arrangement of five blocks."""
+    states = sample_states(task)
+    counts = proofs(body, states)
+    for i in reversed(range(len(body))):
+        shorter = body[:i] + body[i + 1 :]
+        if counts.any() and torch.equal(proofs(shorter, states), counts):
+            body = shorter
+    return body
+
+
+class Rules(nn.Module):
+    """A move's score is a weighted count of its proofs. There is no network, so any number of blocks will do."""
+
+    def __init__(self, bodies: list[Body], weights: list[float]) -> None:
+        super().__init__()
+        self.bodies = bodies
+        self.weights = torch.tensor(weights)  # [R]
+
+    def terms(self, obs: Tensor) -> Tensor:
+        """What each rule adds to each move's score, [N, E, E, R]."""
+        return torch.stack([proofs(body, obs) for body in self.bodies], dim=-1) * self.weights
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return self.terms(obs).sum(dim=-1)
+
+
+def parse_rule(line: str, task: str) -> tuple[Body, float]:
+    """As printed, in any letter case. The weight may be left out, <- or :- may stand for ←, and & or AND for ∧."""
+    text = "".join(line.upper().replace(" AND ", "&").split())
+    parts = re.fullmatch(r"([-+]?\d*\.?\d+)?MOVE\(X,Y\)(?:←|<-|:-)(.+?)\.?", text)
+    if not parts:
+        raise ValueError("a rule reads like 10 Move(X,Y) <- Top(X) & Floor(Y)")
+    weight, conditions = parts.groups()
+    unread = re.sub(f"{ATOM}|X(≠|!=)Y|TRUE|[∧&,]", "", conditions)
+    if unread:
+        raise ValueError(f"cannot read {unread}; a condition reads like On(X,Z), with one letter for each variable")
+
+    body = []
+    for spelling, variables in find_atoms(conditions):
+        name = spelling.title().replace("Goalon", "GoalOn")
+        if name not in ARITY or (name == "GoalOn" and task != "ON"):
+            raise ValueError(f"{name} is no predicate; there are On, Top, Above, Below, Floor and, in ON, GoalOn")
+        if len(variables) != ARITY[name]:
+            raise ValueError(f"{name} takes {ARITY[name]} variables, not {len(variables)}")
+        body.append((name, variables))
+    if len(variables_of(tuple(body))) > len(VARIABLES):
+        raise ValueError(f"a rule can have at most {len(VARIABLES)} variables")
+    return tuple(body), float(weight or RULE_WEIGHT)
+
+
+def variables_of(body: Body) -> str:
+    """X, Y and then the others, each once."""
+    used = "".join(variables for _, variables in body)
+    return "".join(dict.fromkeys("XY" + used))
+
+
+# ---- Evaluation (Table 2), and the rules that decided (Table 4) ----
+
 EPISODES_EXPLAINED = 50  # from each row, the episodes whose states the rules are read in
+WEIGHT_SCALE = 50  # a printed weight, for a chain that has all the attention
+TIE = 1e-3  # moves whose log-probabilities are this close are equally good
 
 
 def make_env(agent: nn.Module, task: str, start: State) -> BlocksWorld:
     """A network needs all eight entities, present or not. Rules take any number."""
-    return BlocksWorld(task, [start], None if isinstance(agent, Chains) else ENTITIES)
+    return BlocksWorld(task, [start], None if isinstance(agent, Rules) else ENTITIES)
 
 
-def evaluate(agent: nn.Module, task: str, args: Args) -> tuple[dict, list[np.ndarray]]:
+def evaluate(agent: nn.Module, task: str, args: Args) -> tuple[dict, Tensor]:
     """Print the task's rows of Table 2. Returns their figures, and some of the states visited."""
     rng = np.random.default_rng([args.seed, 1])  # not training's stream
     figures: dict[str, Any] = defaultdict(dict)
@@ -648,212 +860,91 @@ def evaluate(agent: nn.Module, task: str, args: Args) -> tuple[dict, list[np.nda
         figures["optimal"][row] = optimal
         for episode in episodes[:EPISODES_EXPLAINED]:
             visited += [step.obs for step in episode[:-1]]  # the last move is never made
-    return dict(figures), visited
-
-
-def all_chains(names: tuple[str, ...]) -> Iterator[Chain]:
-    """Every chain of these predicates, shortest first."""
-    for length in range(1, HOPS + 1):
-        yield from itertools.product(names, repeat=length)
-
-
-def clause(chain: Chain) -> str:
-    """Eq. 1: ("Top", "GoalOn", "Top") reads Move(X,Y) ← Top(X) ∧ GoalOn(X,Y) ∧ Top(Y)."""
-    hops = len(chain) - chain.count("Top")  # Top stays where it is
-    if hops == 0:
-        return "Move(X,X) ← Top(X)"
-    x, *ahead = ["X", *"ZWV"[: hops - 1], "Y"]
-    body = []
-    for name in chain:
-        y = x if name == "Top" else ahead.pop(0)
-        atom = ATOMS[name].format(x=x, y=y)
-        if atom and atom not in body:
-            body.append(atom)
-        x = y
-    return f"Move(X,Y) ← {' ∧ '.join(body) or 'true'}"
+    return dict(figures), torch.from_numpy(np.stack(visited))
 
 
 @torch.no_grad()
-def confident_rules(agent: Attention, matrices: Tensor, count: int) -> "Chains":
-    """A chain's confidence is the attention on its length times that on each hop, averaged over the states."""
-    on_predicates, on_lengths = agent.attend(matrices)
-    names = PREDICATES[: matrices.shape[1]]
-    shortest: dict[str, Chain] = {}  # chains can share a clause, since Top twice is Top once
-    confidence: dict[Chain, float] = defaultdict(float)
-    for chain in all_chains(names):
-        predicates = [names.index(name) for name in chain]
-        on_hops = on_predicates[:, range(len(chain)), predicates]  # [N, hops]
-        share = on_lengths[:, len(chain) - 1] * on_hops.prod(dim=1)
-        rule = shortest.setdefault(clause(chain), chain)
-        confidence[rule] += share.mean().item()
-
-    ranked = sorted(confidence, key=lambda rule: (-confidence[rule], rule))
-    best = ranked[:count]
-    return Chains(best, torch.tensor([confidence[rule] for rule in best]))
-
-
-# ---- Ours: `chains`, a reasoner whose printed rules are the whole policy ----
-
-DERIVED = ("Above", "Below", "Floor", "All")
-HOP_COST = 0.1  # what each hop adds to a rule's cost of 1
-PRUNE_START, PRUNE_SPAN = 0.3, 0.4  # as shares of training
-NEGLIGIBLE = 0.05  # a rule's weight, as a share of the heaviest's
-
-
-def chain_predicates(task: str) -> tuple[str, ...]:
-    if task == "ON":
-        return ("On", "Top", "GoalOn", *DERIVED, "GoalUnder")
-    return ("On", "Top", *DERIVED)
-
-
-def derive(matrices: Tensor) -> dict[str, Tensor]:
-    """The paper's predicates, and those that we derive from them. Each is [N, E, E]."""
-    _, predicates, entities, _ = matrices.shape
-    above = matrices[:, ON]
-    for _ in range(entities.bit_length()):  # On's transitive closure: each pass doubles the reach
-        above = (above + above @ above).clamp(max=1)
-    floor = torch.zeros_like(above)
-    floor[:, :, FLOOR] = 1  # a hop from anything to the floor
-    named = {
-        "On": matrices[:, ON],
-        "Top": matrices[:, TOP],
-        "Above": above,
-        "Below": above.mT,
-        "Floor": floor,
-        "All": torch.ones_like(above),
-    }
-    if predicates > GOAL_ON:
-        named["GoalOn"] = matrices[:, GOAL_ON]
-        named["GoalUnder"] = matrices[:, GOAL_ON].mT
-    return named
-
-
-def proofs(chains: list[Chain], matrices: Tensor) -> Tensor:
-    """In how many ways each chain proves each Move(x, y) with x other than y: [N, C, E, E]."""
-    named = derive(matrices)
-    products = []
-    for first, *later in chains:
-        product = named[first]
-        for name in later:
-            product = product @ named[name]  # Eq. 4
-        products.append(product)
-    counts = torch.stack(products, dim=1)
-    counts.diagonal(dim1=2, dim2=3).zero_()
-    return counts
-
-
-class Chains(nn.Module):
-    """A move's score is a weighted count of its proofs. Nothing else acts."""
-
-    def __init__(self, chains: list[Chain], weights: Tensor) -> None:
-        super().__init__()
-        self.chains = chains
-        self.weights = nn.Parameter(weights)  # [C]
-
-    def forward(self, matrices: Tensor) -> Tensor:
-        return torch.einsum("c,ncxy->nxy", self.weights, proofs(self.chains, matrices))
-
-    def lines(self) -> list[str]:
-        weighted = zip(self.weights.tolist(), self.chains, strict=True)
-        return [f"{weight:6.2f}  {clause(chain)}" for weight, chain in weighted]
-
-
-class Candidates(nn.Module):
-    """`Chains` in training: every distinct chain, with its proofs in all 73 states of four blocks worked out once."""
-
-    def __init__(self, task: str) -> None:
-        super().__init__()
-        states = [ground(task, state, 1 + TRAINING_BLOCKS) for state in all_states(TRAINING_BLOCKS)]
-        self.row_of = {state.tobytes(): row for row, state in enumerate(states)}
-        chains = list(all_chains(chain_predicates(task)))
-        counts = proofs(chains, torch.from_numpy(np.stack(states)))  # [73, C, E, E]
-        scales = counts.amax(dim=(0, 2, 3))  # so that no chain wins by its sheer number of proofs
-
-        kept = []  # of chains that agree everywhere, the first, which is the shortest
-        patterns = set()
-        for c, scale in enumerate(scales):
-            if scale == 0:  # it never proves a move
-                continue
-            pattern = (counts[:, c] / scale).numpy().tobytes()
-            if pattern not in patterns:
-                patterns.add(pattern)
-                kept.append(c)
-
-        self.chains = [chains[c] for c in kept]
-        self.scales = scales[kept]
-        self.table = (counts[:, kept].movedim(1, -1) / self.scales).contiguous()  # [73, E, E, C]
-        self.costs = torch.tensor([1 + HOP_COST * len(chain) for chain in self.chains])
-        self.weights = nn.Parameter(torch.zeros(len(kept)))
-        self.retired = torch.zeros(len(kept), dtype=torch.bool)
-
-    def forward(self, matrices: Tensor) -> Tensor:
-        rows = [self.row_of[state.tobytes()] for state in matrices.numpy()]
-        scores = self.table @ self.weights  # [73, E, E]
-        return scores[rows]
-
-    def penalty(self, progress: float, rule_cost: float) -> Tensor:
-        """Rules cost, and long ones cost more. Those that survive the pruning then grow for free."""
-        if progress >= PRUNE_START + PRUNE_SPAN:
-            return torch.zeros(())
-        return rule_cost * self.costs @ self.weights.log1p()
-
-    @torch.no_grad()
-    def prune(self, progress: float, max_rules: int) -> None:
-        """Keep weights non-negative. In the middle of training, retire the lightest rules until few are left."""
-        self.weights.clamp_(min=0)
-        pruned = (progress - PRUNE_START) / PRUNE_SPAN
-        pruned = min(max(pruned, 0), 1)
-        keep = round(len(self.chains) ** (1 - pruned) * max_rules**pruned)  # it falls geometrically
-        heaviest_first = self.weights.argsort(descending=True)
-        self.retired[heaviest_first[keep:]] = True
-        if pruned == 1:
-            self.retired |= self.weights < NEGLIGIBLE * self.weights.max()
-        self.weights[self.retired] = 0
-
-    @torch.no_grad()
-    def survivors(self) -> Chains:
-        """The rules that are left, with weights rounded as they are printed."""
-        heaviest_first = self.weights.argsort(descending=True).tolist()
-        left = [c for c in heaviest_first if self.weights[c] > 0]
-        if not left:  # a policy needs a rule, even one of no weight
-            left = [0]
-        weights = self.weights[left] / self.scales[left]
-        return Chains([self.chains[c] for c in left], weights.round(decimals=2))
-
-
-# ---- Ours: do the printed rules pick the network's move? ----
+def cause(agent: NSRL, task: str, state: Tensor, x: int, y: int) -> tuple[Body, float]:
+    """The rule of the chain that adds most to κ(x, y) in one state [1, P, E, E], and the attention on that chain."""
+    matrices = agent.matrices(state)
+    attention = agent.reasoner(matrices)
+    chain, _ = strongest_chain(matrices, attention, 0, x, y)
+    body = chain_body([agent.names[predicate] for predicate in chain])
+    return without_idle_atoms(body, task), attention.on_chain(chain).item()
 
 
 @torch.no_grad()
-def agreement(rules: nn.Module, agent: nn.Module, matrices: Tensor) -> float:
-    """The share of states in which they do. A tie among k moves earns 1/k."""
-    scores = log_policy(rules, matrices)
-    is_best = (scores == scores.amax(dim=1, keepdim=True)).float()  # [N, E * E]
-    moves = log_policy(agent, matrices).argmax(dim=1)
-    credit = taken(is_best, moves) / is_best.sum(dim=1)
-    return credit.mean().item()
+def deciding_rules(agent: NSRL, task: str, visited: Tensor, count: int) -> tuple[Rules, list[float]]:
+    """The rules that cause most of the greedy moves, and each one's share of those moves."""
+    states, visits = visited.unique(dim=0, return_counts=True)
+    moves = log_policy(agent, states).argmax(dim=1).tolist()
+    decided: Counter[Body] = Counter()
+    confidences: dict[Body, list[float]] = defaultdict(list)
+    for state, action, times in zip(states, moves, visits.tolist(), strict=True):
+        body, confidence = cause(agent, task, state[None], *divmod(action, ENTITIES))
+        decided[body] += times
+        confidences[body].append(confidence)
+
+    bodies = [body for body, _ in decided.most_common(count)]
+    weights = [round(WEIGHT_SCALE * float(np.mean(confidences[body])), 2) for body in bodies]
+    return Rules(bodies, weights), [decided[body] / len(visited) for body in bodies]
+
+
+@torch.no_grad()
+def best_moves(agent: nn.Module, obs: Tensor) -> Tensor:
+    """Which moves are greedy, [N, E * E]. Several are, when the blocks are interchangeable."""
+    logprobs = log_policy(agent, obs)
+    return logprobs >= logprobs.amax(dim=1, keepdim=True) - TIE
+
+
+def agreement(rules: Rules, agent: nn.Module, obs: Tensor) -> float:
+    """How often the rules alone pick a greedy move of the agent's, breaking their own ties at random."""
+    picked = best_moves(rules, obs)
+    agreed = picked & best_moves(agent, obs)
+    return (agreed.sum(dim=1) / picked.sum(dim=1)).mean().item()
+
+
+@torch.no_grad()
+def surest_rules(agent: NSRL, visited: Tensor, count: int) -> Rules:
+    """As the paper reads rules: by the attention on their chains, averaged over the states, whatever the moves."""
+    attention = agent.reasoner(agent.matrices(visited))
+    weights: dict[Body, float] = defaultdict(float)
+    for hops in range(1, HOPS + 1):
+        for chain in itertools.product(range(len(agent.names)), repeat=hops):
+            body = chain_body([agent.names[predicate] for predicate in chain])
+            weights[tuple(dict.fromkeys(body))] += attention.on_chain(chain).mean().item()
+    bodies = sorted(weights, key=lambda body: -weights[body])[:count]
+    return Rules(bodies, [weights[body] for body in bodies])
 
 
 def report(agent: nn.Module, task: str, args: Args) -> dict[str, Any]:
-    """Print the table, and then the agent's rules if it has any."""
+    """Print the table, and then the rules of an agent that attends to chains."""
     figures, visited = evaluate(agent, task, args)
-    if isinstance(agent, Attention):
-        matrices = torch.from_numpy(np.stack(visited))
-        rules = confident_rules(agent, matrices, args.max_rules)
-        figures["agreement"] = agreement(rules, agent, matrices)
-        figures["rules"] = rules.lines()
-        print(f"These rules alone pick the network's move {figures['agreement']:.0%} of the time:")
-    elif isinstance(agent, Chains):
-        figures["rules"] = agent.lines()
-    for line in figures.get("rules", []):
-        print(line)
+    if not isinstance(agent, NSRL):
+        return figures
+
+    if agent.paper:
+        rules = surest_rules(agent, visited, args.max_rules)
+        notes = [""] * len(rules.bodies)
+        print("The chains with the most attention. The head chooses the moves, so these need not explain them:")
+    else:
+        rules, shares = deciding_rules(agent, task, visited, args.max_rules)
+        notes = [f"  # decides {share:.1%} of the moves" for share in shares]
+        print("The rules that decided, with their weights:")
+    figures["rules"] = []
+    for weight, body, note in zip(rules.weights, rules.bodies, notes, strict=True):
+        figures["rules"].append(f"{weight:6.2f}  {clause(body)}{note}")
+    figures["agreement"] = agreement(rules, agent, visited)
+    print(*figures["rules"], sep="\n")
+    print(f"Alone, they pick the network's greedy move {figures['agreement']:.0%} of the time.")
     return figures
 
 
 # ---- Ours: the exact optimum, and solving an arrangement move by move ----
 
-MAX_BLOCKS = 100  # what `chains` is allowed
-RULES_SEARCHED = 100  # of the attention's, for a proof of a move
+MAX_BLOCKS = 100  # for rules
+PROOFS_SHOWN = 3
+INDENT = " " * 5
 
 
 def moves_needed(task: str, state: State) -> int:
@@ -904,8 +995,8 @@ def split_start(text: str) -> list[list[str]]:
     return names
 
 
-def parse_start(text: str, task: str, kind: str) -> tuple[State, list[str]]:
-    """The arrangement, and each entity's name."""
+def parse_start(text: str, task: str, kind: str, goal: str | None = None) -> tuple[State, list[str]]:
+    """The arrangement, and each entity's name. In ON, the goal's blocks become entities A and B."""
     columns = split_start(text)
     blocks = [name for column in columns for name in column]
     hint = "write columns bottom first, as in abc/de; longer names need a comma, as in red,blue/green or red,/blue"
@@ -914,42 +1005,81 @@ def parse_start(text: str, task: str, kind: str) -> tuple[State, list[str]]:
             raise ValueError(f"{name!r} in --start is not a block's name; {hint}")
         if blocks.count(name) > 1:
             raise ValueError(f"--start names block {name} twice; {hint}")
-    most = MAX_BLOCKS if kind == "chains" else ENTITIES - 1
+    most = MAX_BLOCKS if kind == "rules" else ENTITIES - 1
     if len(blocks) > most:
-        raise ValueError(f"--start has {len(blocks)} blocks, and a model of kind {kind} takes at most {most}")
-    goal_blocks = [name for name in ("a", "b") if name in blocks]
-    if task == "ON" and goal_blocks != ["a", "b"]:
-        raise ValueError("ON puts a on b, so --start needs both")
+        raise ValueError(f"--start has {len(blocks)} blocks; a network takes at most 7, and a rules.txt {MAX_BLOCKS}")
+
+    pair = ["a", "b"] if goal is None else [name.strip() for name in goal.lower().split(",")]
+    if len(pair) != 2 or pair[0] == pair[1]:
+        raise ValueError(f"--goal must be two different blocks, as in c,e, not {goal!r}")
+    goal_blocks = [name for name in pair if name in blocks]
+    if task == "ON" and goal_blocks != pair:
+        raise ValueError(f"ON puts {pair[0]} on {pair[1]}, so --start needs both; --goal names another pair")
 
     names = ["floor", *goal_blocks, *sorted(set(blocks) - set(goal_blocks))]
     state = arrange([names.index(name) for name in column] for column in columns)
     return state, names
 
 
-@torch.no_grad()
-def best_proof(agent: nn.Module, obs: np.ndarray, x: int, y: int) -> str:
-    """Of the rules that prove Move(x, y), the one whose proofs weigh most."""
-    matrices = torch.from_numpy(obs)[None]
-    rules = confident_rules(agent, matrices, RULES_SEARCHED) if isinstance(agent, Attention) else agent
-    if isinstance(rules, Chains):
-        shares = rules.weights * proofs(rules.chains, matrices)[0, :, x, y]  # [C]
-        if shares.any():
-            return clause(rules.chains[int(shares.argmax())])
-    return "no rule proves it"
+def draw(state: State, names: list[str]) -> str:
+    """The columns side by side, on the floor."""
+    width = 1 + max(len(name) for name in names[A:])
+    columns = [[names[block] for block in column] for column in state]
+    levels = []
+    for level in itertools.zip_longest(*columns, fillvalue=""):
+        levels.append("".join(name.ljust(width) for name in level).rstrip())
+    floor = "-" * (width * len(state) - 1)
+    return textwrap.indent("\n".join([*reversed(levels), floor]), INDENT)
+
+
+def find_bindings(body: Body, state: Tensor, x: int, y: int) -> list[dict[str, int]]:
+    """Every proof of Move(x, y) by this body in one state, as an entity for each variable."""
+    move_only = torch.zeros_like(state[:, ON])
+    move_only[0, x, y] = 1
+    variables = variables_of(body)
+    holds = count_groundings(body, state, move_only, variables[2:])[0]  # an axis for each variable but X and Y
+    return [dict(zip(variables, [x, y, *others], strict=True)) for others in holds.nonzero().tolist()]
+
+
+def explain(agent: nn.Module, task: str, obs: np.ndarray, x: int, y: int, names: list[str]) -> list[str]:
+    """The rule that adds most to the score of Move(x, y), and the bindings of its variables that prove it."""
+    state = torch.from_numpy(obs)[None]
+    if isinstance(agent, Rules):
+        body = agent.bodies[int(agent.terms(state)[0, x, y].argmax())]
+    elif isinstance(agent, NSRL) and not agent.paper:
+        body, _ = cause(agent, task, state, x, y)
+    else:
+        return []  # a head or an MLP chose the move, and no rule is its cause
+
+    bindings = find_bindings(body, state, x, y)
+    if not bindings:
+        return ["No rule proves it."]
+    lines = [clause(body), "1 proof:" if len(bindings) == 1 else f"{len(bindings)} proofs:"]
+    for binding in bindings[:PROOFS_SHOWN]:
+        lines.append("  " + ", ".join(f"{variable} = {names[entity]}" for variable, entity in binding.items()))
+    if len(bindings) > PROOFS_SHOWN:
+        lines.append("  ...")
+    return lines
 
 
 def solve(agent: nn.Module, task: str, text: str, start: State, names: list[str]) -> dict[str, Any]:
-    """Play greedily from the arrangement that `text` describes, and show each move with its best proof."""
+    """Play greedily from the arrangement that `text` describes, and show each move with its reason."""
     env = make_env(agent, task, start)
     (episode,) = play(agent, [env], rng=None)
     *moves, last = episode
-    print(f"Blocks: {', '.join(names[A:])}")
-    if isinstance(agent, Attention):
-        print("The network's head chooses the moves. A rule beside one proves it, but is not its cause.")
+    state = start
+    print(draw(state, names))
     for number, step in enumerate(moves, 1):
         x, y = divmod(step.action, env.entities)
-        atom = f"Move({names[x]},{names[y]})"
-        print(f"{number:3}. {atom:20}{best_proof(agent, step.obs, x, y)}")
+        print(f"{number:3}. Move({names[x]},{names[y]})")
+        for line in explain(agent, task, step.obs, x, y, names):
+            print(INDENT + line)
+        before, state = state, move(state, x, y)
+        if state == before:
+            print(f"{INDENT}That changes nothing, so it is chosen again until time runs out.")
+            break
+        print(draw(state, names))
+
     outcome = "Solved in" if last.terminated else "Not solved: cut off after"
     print(f"{outcome} {len(moves)} moves; the optimum is {fewest_moves(task, start)}.")
     return {
@@ -960,9 +1090,9 @@ def solve(agent: nn.Module, task: str, text: str, start: State, names: list[str]
     }
 
 
-# ---- Checkpoints ----
+# ---- Checkpoints and rule files ----
 
-FORMAT = 1
+FORMAT = 2
 
 
 def save(path: Path, agent: nn.Module, task: str, kind: str) -> None:
@@ -970,7 +1100,7 @@ def save(path: Path, agent: nn.Module, task: str, kind: str) -> None:
         "format": FORMAT,
         "task": task,
         "reasoner": kind,
-        "chains": agent.chains if isinstance(agent, Chains) else [],
+        "paper": isinstance(agent, NSRL) and agent.paper,
         "weights": agent.state_dict(),
     }
     buffer = io.BytesIO()
@@ -998,26 +1128,35 @@ def read_checkpoint(path: Path | str) -> dict[str, Any]:
     found = saved.get("format")
     if type(found) is not int:
         raise ValueError(f"{path} has format {found!r}, which is not a whole number")
-    if found != FORMAT:
-        raise ValueError(f"{path} has format {found!r}, and this release reads format {FORMAT}")
+    if found not in (1, FORMAT):
+        raise ValueError(f"{path} has format {found!r}, and this release reads formats 1 and {FORMAT}")
     return saved
 
 
+def from_format_1(saved: dict[str, Any]) -> tuple[nn.Module, str]:
+    """Format 1 has rules as chains, and NSRL with the paper's head and one transformer for all the hops."""
+    if saved["reasoner"] == "chains":
+        weights = saved["weights"]["weights"].view(len(saved["chains"]))
+        return Rules([chain_body(chain) for chain in saved["chains"]], weights.tolist()), "rules"
+    agent = NSRL(saved["task"], paper=True)
+    agent.reasoner.first_value = 1
+    released = nn.ModuleDict({"over_predicates": Transformer(ENTITIES**2), "over_paths": agent.reasoner.over_paths})
+    released["head"] = agent.head
+    released.load_state_dict(saved["weights"])
+    agent.reasoner.over_predicates = nn.ModuleList([released["over_predicates"]] * HOPS)
+    return agent, "attention"
+
+
 def load(path: Path | str) -> tuple[nn.Module, Any, Any]:
-    """The agent, its task and its kind of reasoner."""
+    """The agent in a checkpoint, its task and its kind of reasoner."""
     saved = read_checkpoint(path)
-    agent: nn.Module
     try:
         task, kind = saved["task"], saved["reasoner"]
-        if kind == "chains":
-            agent = Chains(saved["chains"], torch.zeros(len(saved["chains"])))
-        elif kind == "mlp":
-            agent = make_mlp(task)
-        elif kind == "attention":
-            agent = Attention()
+        if saved["format"] == 1 and kind in ("attention", "chains"):
+            agent, kind = from_format_1(saved)
         else:
-            raise KeyError(kind)
-        agent.load_state_dict(saved["weights"])
+            agent = make_agent(task, kind, saved.get("paper", False))
+            agent.load_state_dict(saved["weights"])
         first_row, _ = TABLE[task][0]
         obs = ground(task, lettered(first_row), ENTITIES)
         scores = agent(torch.from_numpy(obs)[None])
@@ -1026,6 +1165,30 @@ def load(path: Path | str) -> tuple[nn.Module, Any, Any]:
     if not scores.isfinite().all():
         raise ValueError(f"{path} has weights that are not finite numbers")
     return agent, task, kind
+
+
+def load_rules(path: Path | str, task: str | None) -> tuple[nn.Module, Any, Any]:
+    """The same of a rules.txt: a line such as `task: ON`, unless `task` is given, and then a rule on each line."""
+    data = Path(path).read_bytes()
+    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    bodies = []
+    weights = []
+    for number, commented in enumerate(data.decode(encoding, errors="replace").splitlines(), 1):
+        line = commented.partition("#")[0].strip()
+        if header := re.fullmatch(r"TASK\s*:\s*(UNSTACK|STACK|ON)", line.upper()):
+            task = header[1]
+        elif line and task:
+            try:
+                body, weight = parse_rule(line, task)
+            except ValueError as error:
+                raise ValueError(f"{path}, line {number}: {error}") from None
+            bodies.append(body)
+            weights.append(weight)
+        elif line:
+            raise ValueError(f"{path} must begin with task: UNSTACK, task: STACK or task: ON; or give --task")
+    if not bodies:
+        raise ValueError(f"{path} has no rules")
+    return Rules(bodies, weights), task, "rules"
 
 
 # ---- The run ----
@@ -1042,8 +1205,7 @@ RANGES = {
     "head_learning_rate": (0, 100),
     "small_learning_rate": (0, 100),
     "ent_coef": (0, 100),
-    "rule_cost": (0, 100),
-    "head_cost": (0, 100),
+    "sharpen_coef": (0, 100),
     "max_rules": (1, 10_000),
     "episodes": (1, 100_000),
 }
@@ -1058,8 +1220,8 @@ def check(args: Args) -> None:
         raise ValueError(f"--total-timesteps must be at least one batch: --num-steps = {args.num_steps}")
     if args.task not in (None, *TABLE):
         raise ValueError(f"--task must be UNSTACK, STACK or ON, not {args.task!r}")
-    if args.reasoner not in (None, "attention", "chains", "mlp"):
-        raise ValueError(f"--reasoner must be attention, chains or mlp, not {args.reasoner!r}")
+    if args.reasoner not in (None, "attention", "mlp"):
+        raise ValueError(f"--reasoner must be attention or mlp, not {args.reasoner!r}")
 
 
 @contextlib.contextmanager
@@ -1102,17 +1264,20 @@ def main(args: Args) -> None:
     check(args)
     torch.set_num_threads(1)  # the tensors are too small to share out
     if args.load:
-        agent, task, kind = load(args.load)
+        is_text = Path(args.load).suffix.lower() == ".txt"
+        agent, task, kind = load_rules(args.load, args.task) if is_text else load(args.load)
         if args.task not in (None, task):
-            raise ValueError(f"{args.load} was trained for --task {task}, not {args.task}")
+            raise ValueError(f"{args.load} is for --task {task}, not {args.task}")
         if args.reasoner not in (None, kind):
-            raise ValueError(f"{args.load} has --reasoner {kind}, not {args.reasoner}")
+            raise ValueError(f"{args.load} holds {kind}, not --reasoner {args.reasoner}")
     else:
         task = args.task or "UNSTACK"
         kind = args.reasoner or "attention"
     args = replace(args, task=task, reasoner=kind)
+    if args.goal is not None and (task != "ON" or args.start is None):
+        raise ValueError("--goal needs --task ON, and a --start with its two blocks")
     if args.start is not None:
-        start, names = parse_start(args.start, task, kind)
+        start, names = parse_start(args.start, task, kind, args.goal)
 
     name = f"{task}__nsrl_blocks__{args.seed}"
     out = Path(args.out or Path("runs") / f"{name}__{time.time_ns() // 1_000_000}")
@@ -1129,7 +1294,8 @@ def main(args: Args) -> None:
             else:
                 figures |= solve(agent, task, args.start, start, names)
             if "rules" in figures:
-                write_file(out / "rules.txt", "\n".join(figures["rules"]).encode() + b"\n")
+                lines = [f"task: {task}", "", *figures["rules"], ""]
+                write_file(out / "rules.txt", "\n".join(lines).encode())
             save_results(out, args, **figures)
         except OSError:  # a full disk: keep the agent, but leave nothing in the way of the same command
             (out / "rules.txt").unlink(missing_ok=True)
