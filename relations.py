@@ -557,13 +557,16 @@ class FeatureGames:
 
         # Group the features by relation, so that each function runs once a step, on all of its objects together.
         self.count = len(focus.features)
-        self.needs = np.zeros((len(self.names), self.count), np.float32)  # [objects, features]
+        needs = np.zeros((len(self.names), self.count), np.float32)
         rows = defaultdict(list)
         for column, feature in enumerate(focus.features):
             relation, arguments = parse(feature, self.names)
             slots = [self.names.index(name) for name in arguments]
-            self.needs[slots, column] = 1
+            needs[slots, column] = 1
             rows[relation].append((column, *slots))
+        self.needed = np.flatnonzero(needs.any(1))
+        self.needs = needs[self.needed]  # [needed objects, features]
+        self.games.need_only(self.needed)
 
         # A group's arguments are views of tables that each step refills. Groups of the same objects share one.
         self.tables: dict[tuple[int, ...], np.ndarray] = {}
@@ -587,8 +590,9 @@ class FeatureGames:
     def objects(self) -> np.ndarray:
         """The tracks [fields, games, objects], renumbered within each class by distance to the player, who is first."""
         now = Objects(*self.games.tracks)
-        distance = np.hypot(now.x - now.x[:, :1], now.y - now.y[:, :1])
-        distance = np.where(now.present[:, :1], distance, 0)
+        player = np.s_[:, :1]
+        distance = np.hypot(now.x - now.x[player], now.y - now.y[player])
+        distance = np.where(now.present[player], distance, 0)
         distance = np.where(now.present, distance, np.inf)  # absent objects come last
         order = np.lexsort([distance, self.classes])  # [games, objects]: by class, and then by distance
         order += np.arange(0, order.size, len(self.names))[:, None]  # as places among the slots of all games
@@ -604,7 +608,7 @@ class FeatureGames:
         features = np.empty((self.games.count, self.count), np.float32)
         for relation, arguments, columns in self.groups:
             features[:, columns] = relation(self.scene, *arguments)
-        absent = 1 - Objects(*objects).present
+        absent = 1 - Objects(*objects).present.take(self.needed, axis=1)
         return np.where(absent @ self.needs, 0, features)  # what needs an absent object is 0
 
     def reset(self, games: list[int], seeds: list[int] | None = None) -> np.ndarray:
@@ -620,17 +624,16 @@ class FeatureGames:
         """An action of -1 leaves its game paused."""
         pressed = {game: self.actions[action] for game, action in enumerate(actions.tolist()) if action >= 0}
         outcome = self.games.step(pressed)
-        past = np.empty_like(self.past)
-        past[:-1, 0, :, 0] = self.controls.take(actions, axis=1)
-        past[-1, 0, :, 0] = outcome.reward
-        past[:, 1:] = self.past[:, :-1]
-        np.copyto(self.past, past, where=actions[:, None] >= 0)
+        latest = np.concatenate([self.controls.take(actions, axis=1), outcome.reward[None]])
+        latest = latest[:, None, :, None]  # [fields, 1, games, 1]
+        past = np.concatenate([latest, self.past[:, :-1]], axis=1)
+        np.copyto(self.past, past, where=actions[:, None] >= 0)  # in place, since the scene is a view of it
         return self.features(), outcome
 
     def step_and_reset(self, actions: np.ndarray) -> tuple[np.ndarray, ...]:
         """The features after any resets, those before them, and the fields of the outcome."""
         final, outcome = self.step(actions)
-        ended = (outcome.terminated | outcome.truncated).nonzero()[0].tolist()
+        ended = np.flatnonzero(outcome.terminated | outcome.truncated).tolist()
         features = self.reset(ended) if ended else final
         return features, final, *outcome
 

@@ -17,6 +17,7 @@ import hashlib
 import importlib.util
 import io
 import json
+import math
 import os
 import shlex
 import signal
@@ -90,6 +91,7 @@ REFUSED = {
 # These remember earlier frames in their module's globals, so each game needs its own copy of the module.
 STATEFUL = {"Assault", "Carnival", "Centipede", "Hero", "MsPacman", "Pacman", "Pitfall", "Pooyan", "Qbert", "Riverraid"}
 SIGNED_BYTES = {"Enduro": [46]}  # addresses that the decoder expects to wrap round
+STILL = {"MsPacman": "Pill"}  # these come in hundreds and never move, so an agent need only see the nearest few
 # Boxes of these classes outlive their objects or stray from them, so they count only where something is drawn.
 FILTERED = {
     "AirRaid": {"Player"},
@@ -161,7 +163,7 @@ def assign(old: Objects, slot_class: np.ndarray, seen: Detections) -> tuple[np.n
 
     matched = np.zeros(cost.shape, bool)
     for game, categories in enumerate(seen.category.tolist()):
-        while categories and categories[-1] == UNUSED:  # padding depends on the other games, and would break ties
+        while categories and categories[-1] == UNUSED:  # padding depends on the other games, and could break a tie
             categories.pop()
         matched[game][linear_sum_assignment(cost[game, :, : len(categories)])] = True
     matches = np.flatnonzero(matched & same_class)
@@ -444,10 +446,23 @@ def ram_decoder(game: str) -> Any:
     return module
 
 
+def keep_nearest(objects: list[Any], kind: Any, most: int) -> list[Any]:
+    """The objects of other kinds, and the few of this kind that are nearest to the player, who is first."""
+    others = [found for found in objects if type(found) is not kind]
+    crowd = [found for found in objects if type(found) is kind]
+    if crowd:
+        x, y = objects[0].center
+        width, height = crowd[0].wh
+        corner = x - width / 2, y - height / 2  # of one that lay right under the player
+        crowd.sort(key=lambda found: math.dist(found._xy, corner))
+    return others + crowd[:most]
+
+
 class Decoder:
     """Follows the objects of one game from its first frame."""
 
-    def __init__(self, game: str, module: Any) -> None:
+    def __init__(self, game: str, module: Any, limits: dict[str, int] | None = None) -> None:
+        self.limits = limits or {}  # of these classes, only so many of the nearest are visible
         self.module = ram_decoder(game) if game in STATEFUL else module
         self.signed = SIGNED_BYTES.get(game, [])
         self.correct = CORRECTIONS.get(game)
@@ -463,7 +478,10 @@ class Decoder:
             self.correct(self.objects, ram)
 
     def visible(self, ale: ale_py.ALEInterface) -> Iterable[Any]:
-        present = filter(None, self.objects)  # an absent object is false
+        objects = self.objects
+        for name, most in self.limits.items():
+            objects = keep_nearest(objects, getattr(self.module, name), most)
+        present = filter(None, objects)  # an absent object is false
         if not self.filtered:
             return present
         screen = ale.getScreen()
@@ -499,11 +517,12 @@ class RamObjects:
         self.index = {name: i for i, name in enumerate(self.classes)}
         self.module = ram_decoder(game)
         self.decoders: dict[int, Decoder] = {}  # of each game in the batch
+        self.limits: dict[str, int] = {}  # for each Decoder
 
     def decode(self, game: int, ale: ale_py.ALEInterface, first_frame: bool) -> list[bytes]:
         """A row of Detections' fields for each object."""
         if first_frame:
-            self.decoders[game] = Decoder(self.game, self.module)
+            self.decoders[game] = Decoder(self.game, self.module, self.limits)
         decoder = self.decoders[game]
         try:
             decoder.update(ale)
@@ -511,7 +530,7 @@ class RamObjects:
             warnings.warn(f"OCAtari failed on a frame, so its objects are stale: {error!r}", stacklevel=1)
         bottom, right = ale.getScreenDims()
         rows = []
-        for found in decoder.visible(ale):  # OCAtari's properties would take several times as long as its attributes
+        for found in decoder.visible(ale):  # its private attributes are much quicker to read than its properties
             left, top = found._xy
             width, height = found.wh
             x, y = left + width / 2, top + height / 2
@@ -794,6 +813,18 @@ class TrackedGames:
         self.slot_class = np.repeat(range(len(most)), most)  # the player has slot 0
         self.tracks = np.zeros((len(Objects._fields), count, sum(most)), np.float32)
         self.emulators: dict[int, ale_py.ALEInterface] = {}
+        self.tracked: slice | np.ndarray = slice(None)  # the slots in use
+        self.renewed = slice(0)  # slots whose tracks begin again at every step
+
+    def need_only(self, needed: np.ndarray) -> None:
+        """Of a STILL class, track only the nearest. `needed` are slots, as if each class were sorted by distance."""
+        name = STILL.get(self.game)
+        if name and isinstance(self.source, RamObjects):
+            slots = np.flatnonzero(self.slot_class == self.source.index[name])
+            most = len(np.trim_zeros(np.isin(slots, needed), "b"))  # up to the last that is needed
+            self.source.limits[name] = most
+            self.tracked = np.setdiff1d(range(len(self.slot_class)), slots[most:])
+            self.renewed = slice(slots[0], slots[-1] + 1)  # or one that came near would continue another's track
 
     def reset(self, games: list[int], seeds: list[int] | None = None) -> None:
         """Start these games again. Seeding reloads the ROM, which is slow, so do it once."""
@@ -826,7 +857,11 @@ class TrackedGames:
         emulators = {game: self.emulators[game] for game in games}
         seen = self.source.detect(emulators, first_frame)
         tracks = self.tracks.take(games, axis=1)
-        self.tracks[:, games] = track(tracks, self.slot_class, seen, self.source.patience)
+        tracks[:, :, self.renewed] = 0
+        slots = self.tracked
+        old = tracks[:, :, slots]
+        tracks[:, :, slots] = track(old, self.slot_class[slots], seen, self.source.patience)
+        self.tracks[:, games] = tracks
 
     def slot_names(self) -> list[str]:
         """`Ball` for a class of one, otherwise `Car1`, `Car2` and so on."""

@@ -176,6 +176,17 @@ def test_a_crowded_game_gets_a_workable_set():
         relations.expand(["gap_dx"], env.batch.names, env.batch.names)
 
 
+def test_tracking_only_the_nearest_pills_changes_no_feature():
+    features = ["x(Pill1)", "y(Pill1)", "x(Pill3)", "y(Pill3)", "speed(Pill3)", "vx(Ghost1)"]
+    few, every = (Env(Focus("MsPacman", names, ["LEFT", "UP"])) for names in (features, [*features, "x(Pill252)"]))
+    actions = [0] * 90 + [1] * 10
+    seen = play(few, actions)
+    np.testing.assert_array_equal(seen, play(every, actions)[:, :-1])
+    assert len(set(seen[:, 0])) > 3  # the player has eaten its way along
+    pills = few.batch.slots_of("Pill")
+    assert Objects(*few.batch.objects()).present[0, pills].sum() == 3
+
+
 def test_no_pruned_set_says_how_to_write_one():
     with pytest.raises(ValueError, match="python relations.py --game Assault"):
         make_focus("Assault", pruned=True)
@@ -269,16 +280,26 @@ def test_a_changed_game_reaches_the_emulator():
         make_env("Pong", mode=9)
 
 
+def test_a_paused_game_keeps_its_features():
+    envs = VectorEnv(Focus("Pong", ["vy(Player)", "joy_x", "fire_2_ago"], ["NOOP", "RIGHTFIRE"]), 2, workers=1)
+    envs.reset(seed=0)
+    for _ in range(3):
+        before = envs.step([1, 1])[0]
+    paused, playing = envs.step([-1, 0])[0]
+    assert paused.all() and (paused == before[0]).all() and playing[1:].tolist() == [0, 1]
+
+
 def rollout(workers):
     with contextlib.closing(VectorEnv(make_focus("Boxing", pruned=True), 3, workers)) as envs:
         envs.reset(seed=1)
         return np.stack([envs.step(actions)[0] for actions in np.random.default_rng(0).integers(18, size=(40, 3))])
 
 
-@pytest.mark.parametrize("method", sorted({"fork", "spawn"} & set(multiprocessing.get_all_start_methods())))
-def test_workers_change_nothing(method, monkeypatch):
-    monkeypatch.setattr(relations, "multiprocessing", multiprocessing.get_context(method))
-    np.testing.assert_array_equal(rollout(workers=2), rollout(workers=1))
+def test_workers_change_nothing(monkeypatch):
+    alone = rollout(workers=1)
+    for method in sorted({"fork", "spawn"} & set(multiprocessing.get_all_start_methods())):
+        monkeypatch.setattr(relations, "multiprocessing", multiprocessing.get_context(method))
+        np.testing.assert_array_equal(rollout(workers=2), alone, err_msg=method)
 
 
 def test_a_dead_worker_is_an_error():
@@ -289,9 +310,14 @@ def test_a_dead_worker_is_an_error():
             envs.step(np.zeros(2, int))
 
 
-@pytest.mark.parametrize("limit, flags", [(108_000, (True, False)), (400, (False, True))])
+def match_point(ale, before):
+    """Pong's enemy starts with 20 points."""
+    ale.setRAM(13, max(20, ale.getRAM()[13]))
+
+
+@pytest.mark.parametrize("limit, flags", [(108_000, (True, False)), (100, (False, True))])
 def test_both_endings_and_the_same_step_reset(limit, flags, monkeypatch):
-    focus = Focus("Pong", ["y(Enemy)", "y(Ball)", "reward_1_ago"], ["NOOP"])
+    focus = Focus("Pong", ["y(Enemy)", "y(Ball)", "reward_1_ago"], ["NOOP"], variant=Variant(modification=match_point))
     envs = VectorEnv(focus, 1)
     monkeypatch.setattr(tracker, "MAX_FRAMES", limit)
     first, _ = envs.reset(seed=0)
@@ -449,8 +475,8 @@ def test_a_stalled_game_is_cut_off_and_a_lost_one_is_not(tmp_path, monkeypatch):
 
     monkeypatch.setattr(relations, "STALL_STEPS", 10)  # less than any rally, but Pong serves by itself
     policy, focus, seed = load_policy(saved(tmp_path, "game: Pong"))
-    lost = score(focus, policy, 1, seed)
-    assert lost == [-21] and lost.lengths[0] > 100 and lost.cut_off == [False]
+    lost = score(replace(focus, variant=Variant(modification=match_point)), policy, 1, seed)
+    assert lost == [-21] and lost.lengths[0] > 30 and lost.cut_off == [False]
     assert "cut off" not in lost.summary()
 
     monkeypatch.setattr(tracker, "MAX_FRAMES", 200)

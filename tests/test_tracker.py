@@ -231,6 +231,26 @@ def test_boxes_are_on_the_screen_and_do_not_depend_on_the_batch(game, steps):
     assert sum(figures["empty"].values()) < 0.02 * sum(figures["boxes"].values())
 
 
+@pytest.mark.parametrize("game", ["Breakout", "Kangaroo", "Seaquest"])
+def test_a_hastened_decoder_finds_what_ocatari_does(game):
+    ale = tracker.make_emulator(game, 0)
+    decoder = tracker.Decoder(game, tracker.ram_decoder(game))
+    original = importlib.import_module(f"ocatari.ram.{game.lower()}")
+    objects = original._init_objects_ram(False)
+    rng = np.random.default_rng(0)
+    for _ in range(30):
+        for address in rng.integers(42, size=4):  # the wall's bricks, Kangaroo's level and Seaquest's lanes
+            ale.setRAM(address, rng.integers(3))
+        decoder.update(ale)
+        original._detect_objects_ram(objects, ale.getRAM().astype(int), False)
+        if decoder.correct:
+            decoder.correct(objects, ale.getRAM())
+        ours, theirs = (
+            [(found.category, found.xywh) for found in side if found] for side in (decoder.objects, objects)
+        )
+        assert ours == theirs
+
+
 def test_enduros_player_is_not_thrown_off_the_screen():
     left, right = (found["Player"].x for found in decode("Enduro", [{46: 10}, {46: 245}]))
     assert (left, right) == (72, 84)
