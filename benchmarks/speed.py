@@ -1,6 +1,7 @@
 """Time the bare emulator, our training and today's baseline side by side. Run it on a quiet machine.
 
-python benchmarks/speed.py
+python benchmarks/speed.py                        # every game
+python benchmarks/speed.py --parts environment    # in CPU time, so this part can share a machine
 """
 
 import contextlib
@@ -15,24 +16,29 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import numpy as np
 import psutil
 import tyro
+from tqdm import tqdm
 
 ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT))
 import relations  # noqa: E402
 import tracker  # noqa: E402
 
-Part = Literal["training", "detector", "pixels", "eclaire", "refine"]
+Part = Literal["environment", "training", "detector", "pixels", "eclaire", "refine"]
+Figures = dict[str, Any]  # numbers, and a list for a trace of memory
+NINE_GAMES = ("Asterix", "Bowling", "Boxing", "Freeway", "Kangaroo", "Pong", "Seaquest", "Skiing", "Tennis")
+CROWDED_GAMES = ("Breakout", "MsPacman")
 
 
 @dataclass
 class Args:
-    games: tuple[str, ...] = ("Pong", "Boxing")
-    parts: tuple[Part, ...] = get_args(Part)
+    games: tuple[str, ...] = NINE_GAMES + CROWDED_GAMES
+    parts: tuple[Part, ...] = ("environment", "training", "detector", "pixels")
+    """those that need a pretrained detector or agent pass over a game without one"""
     steps: int = 200_000
     """agent steps in each of our training runs; refining takes 20,000 or more"""
     states: tuple[int, ...] = (50_000,)
@@ -40,36 +46,65 @@ class Args:
     max_leaves: int = 256
     """ECLAIRE's"""
     out: Path | None = None
-    """a JSON file for the figures"""
+    """a JSON file for the figures, and for the memory of each run at every second"""
+
+
+def play_bare(ale: Any, moves: np.ndarray) -> None:
+    """An emulator with nothing read from it."""
+    actions = ale.getMinimalActionSet()
+    for move in moves.tolist():
+        ale.act(actions[move % len(actions)])
+        if ale.game_over():
+            ale.reset_game()
+
+
+def random_moves(*shape: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(2**30, size=shape)
 
 
 def bare(game: str, steps: int) -> float:
-    """Steps a second of one emulator under random actions, with nothing read from it."""
+    """Steps a second of one emulator under random actions."""
     ale = tracker.make_emulator(game, 0)
-    actions = ale.getMinimalActionSet()
-    moves = [actions[i] for i in np.random.default_rng(0).integers(len(actions), size=steps)]
+    moves = random_moves(steps)
     start = time.perf_counter()
-    for action in moves:
-        ale.act(action)
-        if ale.game_over():
-            ale.reset_game()
+    play_bare(ale, moves)
     return steps / (time.perf_counter() - start)
 
 
-def measure(script: str, *flags: Any) -> dict[str, float]:
-    """Run a script as a user would. Returns its seconds, and the peak memory of all its processes."""
+def environment(game: str, games: int = 32, turns: int = 10, steps: int = 30) -> float:
+    """The speed of one worker's games, as a share of a bare emulator's. They take turns, so both meet the same load."""
+    focus = relations.make_focus(game, pruned=game == "Pong")
+    envs = relations.VectorEnv(focus, games, workers=1)
+    envs.reset(seed=0)
+    ale = tracker.make_emulator(game, 0)
+    bare_seconds = our_seconds = 0.0
+    for moves in random_moves(turns, steps, games):
+        start = time.process_time()
+        play_bare(ale, moves.ravel())
+        middle = time.process_time()
+        for actions in moves % len(focus.actions):
+            envs.step(actions)
+        bare_seconds += middle - start
+        our_seconds += time.process_time() - middle
+    return bare_seconds / our_seconds
+
+
+def measure(script: str, *flags: Any) -> Figures:
+    """Run a script as a user would. Returns its seconds, and the memory of all its processes: the peak, and a trace."""
     command = [sys.executable, str(ROOT / script), *map(str, flags)]
     start = time.perf_counter()
-    peak = 0
+    trace: dict[int, int] = {}  # the most megabytes in each second
     process = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     while process.poll() is None:
         with contextlib.suppress(psutil.NoSuchProcess):
             family = [process, *process.children()]
-            peak = max(peak, sum(member.memory_info().rss for member in family))
+            megabytes = sum(member.memory_info().rss for member in family) // 2**20
+            second = int(time.perf_counter() - start)
+            trace[second] = max(megabytes, trace.get(second, 0))
         time.sleep(0.05)
     if process.wait():
         raise RuntimeError(f"{' '.join(command)} failed")
-    return {"s": time.perf_counter() - start, "MB": peak / 2**20}
+    return {"s": time.perf_counter() - start, "MB": max(trace.values()), "MB by second": list(trace.values())}
 
 
 def write_states(network: Path, count: int, path: Path) -> None:
@@ -81,7 +116,7 @@ def write_states(network: Path, count: int, path: Path) -> None:
     path.write_bytes(ppo_scobot.collect_states(policy, focus, args))
 
 
-def extracting(game: str, states: int, max_leaves: int) -> dict[str, float]:
+def extracting(game: str, states: int, max_leaves: int) -> Figures:
     """eclaire.py on the pretrained agent."""
     network = ROOT / "pretrained" / game / "agent.pt"
     with tempfile.TemporaryDirectory() as out:
@@ -90,21 +125,22 @@ def extracting(game: str, states: int, max_leaves: int) -> dict[str, float]:
         return measure("eclaire.py", "--network", network, "--states", path, "--max-leaves", max_leaves, "--out", out)
 
 
-def refining(game: str, steps: int) -> dict[str, float]:
+def refining(game: str, steps: int) -> Figures:
     with tempfile.TemporaryDirectory() as out:
         budget = "--total-timesteps", steps, "--eval-episodes", 0
         return measure("refine_rules.py", "--policy", ROOT / "pretrained" / game / "agent.pt", "--out", out, *budget)
 
 
-def ours(game: str, steps: int, *flags: str) -> dict[str, float]:
-    """ppo_scobot.py as a user runs it: its steps a second after start-up, and its peak memory."""
+def ours(game: str, steps: int, *flags: str) -> Figures:
+    """ppo_scobot.py as a user runs it: its steps a second after start-up, and its memory."""
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     with tempfile.TemporaryDirectory() as out:
         budget = "--total-timesteps", steps, "--eval-episodes", 0, "--num-states", 0
-        megabytes = measure("ppo_scobot.py", "--game", game, "--out", out, *flags, *budget)["MB"]
+        figures = measure("ppo_scobot.py", "--game", game, "--out", out, *flags, *budget)
         first, *_, last = EventAccumulator(out).Reload().Scalars("charts/SPS")
-    return {"steps/s": (last.step - first.step) / (last.wall_time - first.wall_time), "MB": megabytes}
+    del figures["s"]  # which includes start-up
+    return {"steps/s": (last.step - first.step) / (last.wall_time - first.wall_time), **figures}
 
 
 def ocatari_env(game: str) -> Any:
@@ -142,34 +178,63 @@ def detecting(game: str) -> float:
     return (time.perf_counter() - start) / (40 * 128)
 
 
-def main(args: Args) -> None:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    figures = {}
-    for game in args.games:
-        with multiprocessing.Pool(cores) as pool:
-            limit = sum(pool.starmap(bare, [(game, 20_000)] * cores))
-        row = {"bare emulator, steps/s": limit}
-        flags = ["--pruned"] if game == "Pong" else []
-        if "training" in args.parts:
-            row |= {f"ours, {unit}": value for unit, value in ours(game, args.steps, *flags).items()}
-            row["ours, % of the emulator"] = 100 * row["ours, steps/s"] / limit
-            row["stable-baselines3, steps/s"] = baseline(game)
+def named(prefix: str, figures: Figures) -> Figures:
+    return {f"{prefix}, {unit}": value for unit, value in figures.items()}
+
+
+def time_game(game: str, cores: int, args: Args) -> Figures:
+    with multiprocessing.Pool(cores) as pool:
+        limit = sum(pool.starmap(bare, [(game, 20_000)] * cores))
+    row: Figures = {"bare emulator, steps/s": limit}
+    flags = ["--pruned"] if game == "Pong" else []
+    if "environment" in args.parts:
+        row["environment, % of the emulator"] = 100 * environment(game)
+    if "training" in args.parts:
+        row |= named("ours", ours(game, args.steps, *flags))
+        row["ours, % of the emulator"] = 100 * row["ours, steps/s"] / limit
+        row["stable-baselines3, steps/s"] = baseline(game)
+
+    folder = ROOT / "pretrained" / game
+    if (folder / "detector.onnx").exists():
         if "detector" in args.parts:
             seconds = detecting(game)
             row["detector, ms a frame"] = 1000 * seconds
             row["detector, in emulator steps"] = seconds * bare(game, 5000)
         if "pixels" in args.parts:
-            timed = ours(game, args.steps // 4, *flags, "--detector", str(ROOT / "pretrained" / game))
-            row |= {f"ours from pixels, {unit}": value for unit, value in timed.items()}
-        for states in args.states if "eclaire" in args.parts else ():
-            timed = extracting(game, states, args.max_leaves)
-            row |= {f"ECLAIRE, {states} states, {unit}": value for unit, value in timed.items()}
+            row |= named("ours from pixels", ours(game, args.steps // 4, *flags, "--detector", str(folder)))
+    if (folder / "agent.pt").exists():
+        if "eclaire" in args.parts:
+            for states in args.states:
+                row |= named(f"ECLAIRE, {states} states", extracting(game, states, args.max_leaves))
         if "refine" in args.parts:
-            row |= {f"refining, {unit}": value for unit, value in refining(game, args.steps).items()}
-        print(f"{game}, on {cores} cores", *(f"  {name:32}{value:10.2f}" for name, value in row.items()), sep="\n")
-        figures[game] = row
-    if args.out:
-        args.out.write_text(json.dumps(figures, indent=1) + "\n")
+            row |= named("refining", refining(game, args.steps))
+    return row
+
+
+def table(figures: dict[str, Figures]) -> str:
+    """A row for each game and a column for each number, in Markdown."""
+    names = [name for row in figures.values() for name, value in row.items() if not isinstance(value, list)]
+    columns = list(dict.fromkeys(names))
+    lines = [["Game", *columns], ["---"] * (len(columns) + 1)]
+    for game, row in figures.items():
+        lines.append([game, *(as_cell(row.get(name)) for name in columns)])
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def as_cell(value: float | None) -> str:
+    if value is None:
+        return ""
+    return f"{value:,.0f}" if value >= 10 else f"{value:.2f}"
+
+
+def main(args: Args) -> None:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    figures = {}
+    for game in tqdm([tracker.game_name(name) for name in args.games], unit="game"):
+        figures[game] = time_game(game, cores, args)
+        if args.out:  # after each game, so that a failure loses only one
+            args.out.write_text(json.dumps(figures, indent=1) + "\n")
+    print(f"On {cores} cores:\n\n{table(figures)}")
 
 
 if __name__ == "__main__":
