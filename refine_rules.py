@@ -6,11 +6,11 @@
 
 Takes about as long as training a network. Needs relations.py, rules.py and tracker.py.
 
-Each generation:
-1. Mutate the best policies so far: add a rule, move a number, delete a condition and so on.
-2. Race the children, one game each. Those that fall behind are stopped early.
-3. Let the most promising policies play again, since one good game may be luck.
-The last generations only delete, so that every rule and condition that is left has earned its place.
+A dozen emulators play all the time. Whenever one is free:
+1. Mutate a good policy: add a rule, move a number, delete a condition and so on.
+2. Race the child against the children before it, and stop its game early if it falls behind.
+3. Or let a promising policy play again, since one good game may be luck.
+Towards the end no policy may grow, and the leader's deletions are tried, so that what is left has earned its place.
 """
 
 import argparse
@@ -23,10 +23,13 @@ import signal
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,8 +70,8 @@ class Args:
     """objects, relations or features that no rule may use, such as Enemy, vy or "x(Player)" """
     forbid: tuple[str, ...] = ()
     """buttons that no rule may press: UP, DOWN, LEFT, RIGHT or FIRE"""
-    total_timesteps: int = 2_000_000
-    """agent steps of search; the whole games that choose among the finalists add to them"""
+    total_timesteps: int = 1_000_000
+    """agent steps, after which no new game begins"""
     eval_episodes: int = 30
     """whole games played by the saved rules at the end, and a sixth as many without each rule; 0 skips them"""
 
@@ -94,27 +97,31 @@ class Args:
 CONTROLS = {"vertical": ("UP", "DOWN"), "horizontal": ("LEFT", "RIGHT"), "button": ("FIRE",)}  # a list for each
 AXES = {"vertical": "y", "horizontal": "x"}
 MOST_CONDITIONS = 3  # in a rule
-CHILDREN = 24  # new policies in a generation
-REPLAYS = 4  # the most further games of known policies in a generation
-CAUTION = 1.5  # standard errors, by which a mean is doubted; a race's winner has usually been lucky
-MOST_GAMES = 8  # after which a policy is known well enough
-HORIZON = 2400  # steps at which a game of the search ends
-HEATS = {150: 12, 300: 6, 600: 3, 1200: 2}  # after this many steps, only this many children play on, and any that tie
-STALL_SHARE = 1 / 3  # a policy has lost after this much of the wait that cuts off a whole game
+EMULATORS = 12  # more would be no faster on a laptop, and a child could build on fewer of the games before it
+REPLAYS = 4  # the most emulators that play known policies again
+MOST_GAMES = 10  # after which a policy is known well enough
+CAUTION = 1.0  # standard errors, by which a mean is doubted; a race's winner has usually been lucky
 PRICE = 0.08  # what each rule, weight and threshold must add to the return, in standard deviations of a game's return
-FRESH_SHARE = 0.25  # of the search, at its start, in which ever fewer children have no parent
-PRUNING_SHARE = 0.15  # of the search, at its end
-SAMPLE = 2000  # states of recent games, on which mutations are tried before they play
-LEAST_CHANGE = 0.005  # of its parent's decisions; a game could not tell a child that changes fewer from its parent
+HEATS = (150, 450, 1350, 4050, 12150)  # steps, after which a child plays on only if it is in the better half
+RIVALS = 20  # the recent children that it is compared with
+STALL_SHARE = 1 / 3  # a policy has lost after this much of the wait that cuts off a whole game
+FAMILIES = 8  # lines of descent that breed at first; they dwindle to one
+FRESH_UNTIL = 0.2  # of the budget; till then ever fewer children have no parent
+FAMILIES_UNTIL = 0.6  # ... ever fewer families breed
+GROWTH_UNTIL = 0.75  # ... a child may be longer than its parent
+CHILDREN_UNTIL = 0.93  # ... there are children; the rest makes sure of the winner
+ROUND = 200  # steps of each emulator, after which the sample is renewed
+SAVE_SECONDS = 10
+SAMPLE = 3000  # states of recent games, on which mutations are tried before they play
+LEAST_CHANGE = 0.003  # of its parent's decisions; a game could not tell a child that changes fewer from its parent
 ADVICE_PRICE = 0.002  # as PRICE, in agreement with a network
-FINALISTS = 2
 MOST_COST = 400  # rules, weights and thresholds in a user's file
 LIBRARIES = ("ale-py", "gymnasium", "numpy", "ocatari", "onnxruntime")
 
 
 # ---- The vocabulary: what a plain rule may speak of ----
 
-POSITION, OFFSET, VELOCITY, AMOUNT, YES_NO = "position", "offset", "velocity", "amount", "yes/no"
+POSITION, OFFSET, DISTANCE, VELOCITY, SIZE, YES_NO = "position", "offset", "distance", "velocity", "size", "yes/no"
 
 
 class Word(NamedTuple):
@@ -140,12 +147,13 @@ def vocabulary(objects: list[str]) -> list[Word]:
         classes.add(class_of(other))
         second = f"{class_of(other)}2"
         words.append(Word(f"present({other})", YES_NO, other))
-        words.append(Word(f"width({other})", AMOUNT, other))
+        words.append(Word(f"width({other})", SIZE, other))
+        words.append(Word(f"distance({player},{other})", DISTANCE, other))
         for axis in "xy":
             words.append(Word(f"{axis}({other})", POSITION, other, axis))
             words.append(Word(f"v{axis}({other})", VELOCITY, other, axis))
             words.append(Word(f"d{axis}({player},{other})", OFFSET, other, axis))
-            words.append(Word(f"abs_d{axis}({player},{other})", AMOUNT, other))
+            words.append(Word(f"abs_d{axis}({player},{other})", DISTANCE, other, axis))
             if second in objects:
                 words.append(Word(f"gap_d{axis}({player},{other},{second})", OFFSET, other, axis))
             if "ball" in other.lower():  # of anything else, "where it will bounce to" explains nothing
@@ -160,6 +168,7 @@ def class_of(name: str) -> str:
 # ---- Mutations. Each takes the rules of one list, and the control that they work. ----
 
 Rules = tuple[Rule, ...]
+Premise = tuple[Condition, ...]
 Mutation = Callable[[Rules, str], Rules]
 
 
@@ -181,12 +190,13 @@ class Mutations:
 
     def attend(self, lists: Lists) -> None:
         """Choose the one object that the next change is about. Half of the time the rules speak of it already."""
+        self.known = comparisons(tuple(rules.all_rules(lists)))
         used = rules.features_used(lists)
         others = [word for word in self.words if word.subject != self.player] or self.words
         familiar = [word for word in others if word.feature in used]
         subject = self.rng.choice(familiar if familiar and self.rng.random() < 0.5 else others).subject
-        own = [word for word in self.words if word.subject == self.player]
-        self.topic = own + 3 * [word for word in self.words if word.subject == subject]
+        self.topic = [word for word in self.words if word.subject in (self.player, subject)]
+        self.topic += 2 * [word for word in self.topic if word.kind in (OFFSET, DISTANCE)]  # these matter most
 
     def total(self, terms: tuple[Term, ...]) -> np.ndarray:
         """A sum's value in each state."""
@@ -199,30 +209,47 @@ class Mutations:
     def typical(self, word: Word) -> int:
         """A value that the feature takes. What is near matters most, so an offset leans to small values."""
         values = self.values[word.feature]
-        count = 3 if word.kind in (OFFSET, AMOUNT) else 1
+        count = 3 if word.kind in (OFFSET, DISTANCE) else 1
         draws = self.rng.choices(values[values != 0], k=count)
         return round(float(min(draws, key=abs)))
 
-    def condition(self, state: int) -> Condition:
+    def condition(self, word: Word, state: int) -> Condition:
         """One that holds in the given state, so that conditions made together can hold together."""
-        word = self.rng.choice(self.topic)
         value = self.values[word.feature][state]
         terms = (Term(word.feature),)
         if word.kind == YES_NO:
             return Condition(terms, YES if value else NO)
-        threshold = 0 if word.kind == VELOCITY else self.typical(word)
+        about_sign = word.kind == VELOCITY or (word.kind == OFFSET and self.rng.random() < 0.4)
+        threshold = 0 if about_sign else self.typical(word)
         return Condition(terms, ">" if value > threshold else "<", threshold)
 
-    def premise(self, count: int) -> tuple[Condition, ...]:
+    def near(self) -> Premise:
+        """The object is close: on one axis, on both, or as the crow flies."""
+        words = [word for word in dict.fromkeys(self.topic) if word.kind == DISTANCE]
+        axes = self.rng.choice([["x"], ["y"], ["x", "y"], [""]])
+        chosen = [word for word in words if word.axis in axes]
+        return tuple(Condition((Term(word.feature),), "<", round(self.scale(6, 40))) for word in chosen)
+
+    def lined_up(self) -> Premise:
+        """No rule about some sum holds: the player has got to where those rules were steering."""
+        if not self.known:
+            return ()
+        terms = self.rng.choice(self.known).terms
+        return tuple(negated(condition) for condition in self.known if condition.terms == terms)
+
+    def premise(self) -> Premise:
+        """When to act: on anything, or when something is near."""
         state = self.rng.randrange(len(self.states))
-        return tuple(self.condition(state) for _ in range(count))
+        first, second = (self.condition(self.rng.choice(self.topic), state) for _ in range(2))
+        choices = [(first,), (first,), (first, second), self.near(), (*self.near(), first)]
+        return self.rng.choice(choices) or (first,)
 
     def ahead(self, word: Word) -> tuple[Term, ...]:
         """A position or offset as it is now, or as it will be if the player or the object keeps moving."""
         movers = (word.subject, self.player) if word.kind == OFFSET else (word.subject,)
         velocities = [other for other in self.words if other.kind == VELOCITY and other.axis == word.axis]
         velocities = [velocity for velocity in velocities if velocity.subject in movers]
-        if not velocities or self.rng.random() < 0.4:
+        if not velocities or self.rng.random() < 0.3:
             return (Term(word.feature),)
         velocity = self.rng.choice(velocities)
         pixels = self.scale(2, 16)
@@ -236,44 +263,51 @@ class Mutations:
         place = self.rng.randint(0, sum(bool(rule.conditions) for rule in listed))
         return listed[:place] + new + listed[place:]
 
+    def pair(self, word: Word, control: str, centre: int, slack: int, guard: Premise, away: bool = False) -> Rules:
+        """Two mirrored rules that bring a position or offset to within `slack` of `centre`, or `away` from it."""
+        back, forth = CONTROLS[control]  # towards smaller and greater coordinates
+        if word.kind == POSITION or away:
+            back, forth = forth, back
+        terms = (Term(word.feature),) if away else self.ahead(word)
+        pair = (
+            Rule((*guard, Condition(terms, ">", centre + slack)), forth),
+            Rule((*guard, Condition(terms, "<", centre - slack)), back),
+        )
+        return tuple(rule for rule in pair if rule.action in self.controls[control])
+
     def steer(self, listed: Rules, control: str) -> Rules:
-        """A mirrored pair of rules that move the player to a place or an object, or now and then away from it."""
+        """Move to a place or an object: always, or as an exception to the other rules."""
         words = [word for word in self.topic if word.axis == AXES[control]]
         words = [word for word in words if word.kind == (POSITION if word.subject == self.player else OFFSET)]
         if not words:
-            return self.add_rule(listed, control)
+            return listed
         word = self.rng.choice(words)
         centre = self.typical(word) if word.kind == POSITION or self.rng.random() < 0.4 else 0
         slack = self.rng.choice([0, 1, 2, 4, 7, 10])
-        back, forth = CONTROLS[control]  # towards smaller and greater coordinates
-        flee = self.rng.random() < 0.2
-        if (word.kind == POSITION) != flee:
-            back, forth = forth, back
-        terms = self.ahead(word)
-        guards = [1, 2] if flee else [0, 0, 0, 1]  # fleeing makes sense only at times
-        guard = self.premise(self.rng.choice(guards))
-        pair = (
-            Rule((Condition(terms, ">", centre + slack), *guard), forth),
-            Rule((Condition(terms, "<", centre - slack), *guard), back),
-        )
-        allowed = tuple(rule for rule in pair if rule.action in self.controls[control])
-        if not guard and self.rng.random() < 0.5:
-            return allowed  # in place of the whole list
-        return self.insert(listed, allowed)
+        if listed and self.rng.random() < 0.4:
+            return self.pair(word, control, centre, slack, self.premise()) + listed
+        pair = self.pair(word, control, centre, slack, ())
+        return self.rng.choice([pair, self.insert(listed, pair)])
 
-    def tap(self, listed: Rules, control: str) -> Rules:
-        """Press the button at every other step, since many games ignore one that is held."""
-        released = Condition((Term("joy_fire"),), NO)
-        if "joy_fire" not in [word.feature for word in self.words]:
-            return self.add_rule(listed, control)
-        guard = self.premise(self.rng.choice([0, 0, 1]))
-        return (Rule((released, *guard), "FIRE"),)
+    def flee(self, listed: Rules, control: str) -> Rules:
+        """Before all else, move away from an object that is near."""
+        self.attend(())  # what is to be fled is seldom what the rules are after
+        offsets = [word for word in self.topic if word.kind == OFFSET and word.axis == AXES[control]]
+        if not offsets:
+            return listed
+        return self.pair(offsets[0], control, 0, 0, self.near(), away=True) + listed
+
+    def shoot(self, listed: Rules, control: str) -> Rules:
+        """Press the button always or at times, and perhaps at every other step: many games ignore one that is held."""
+        conditions = self.rng.choice([(), self.premise(), self.lined_up()])
+        if "joy_fire" in [word.feature for word in self.words] and self.rng.random() < 0.6:
+            conditions = Condition((Term("joy_fire"),), NO), *conditions
+        return (Rule(conditions, "FIRE"),)
 
     def add_rule(self, listed: Rules, control: str) -> Rules:
         actions = [*self.controls[control], NOOP] if listed else self.controls[control]
-        premise = self.premise(self.rng.choice([1, 1, 2]))
-        rule = Rule(premise, self.rng.choice(actions))
-        return self.insert(listed, (rule,))
+        rule = Rule(self.premise(), self.rng.choice(actions))
+        return self.rng.choice([(rule, *listed), self.insert(listed, (rule,))])
 
     def set_otherwise(self, listed: Rules, control: str) -> Rules:
         conditional = tuple(rule for rule in listed if rule.conditions)
@@ -281,7 +315,7 @@ class Mutations:
 
     def add_condition(self, listed: Rules, control: str) -> Rules:
         """To one rule, or to all of them."""
-        extra = self.premise(1)
+        extra = self.premise()[:1]
         chosen = listed if self.rng.random() < 0.3 else [self.rng.choice(listed)]
         longer = {rule: replace(rule, conditions=rule.conditions + extra) for rule in chosen}
         return tuple(longer.get(rule, rule) for rule in listed)
@@ -305,6 +339,10 @@ class Mutations:
     def look_ahead(self, listed: Rules, control: str) -> Rules:
         """Change how far a sum looks ahead, wherever it stands in the list."""
         old = self.rng.choice(comparisons(listed)).terms
+        if len(old) == 2 and self.rng.random() < 0.5:
+            place, velocity = old
+            steps = round(2 * velocity.weight * self.scale(0.5, 2)) / 2 or velocity.weight
+            return with_sum(listed, old, (place, Term(velocity.feature, steps)))
         for word in self.words:
             if word.feature == old[0].feature and word.kind in (POSITION, OFFSET):
                 return with_sum(listed, old, self.ahead(word))
@@ -314,17 +352,17 @@ class Mutations:
         return self.rng.choice(list(shortened(listed)))
 
     def mutate(self, lists: Lists) -> Lists:
-        """Change one list."""
+        """Change one list; more often a long one."""
         self.attend(lists)
-        i = self.rng.randrange(len(lists))
+        (i,) = self.rng.choices(range(len(lists)), [1 + len(rule_list.rules) for rule_list in lists])
         name, listed = lists[i].name.lower(), lists[i].rules
         control = name if name in self.controls else self.rng.choice(list(self.controls))
-        weights: dict[Mutation, int] = {self.add_rule: 3, self.set_otherwise: 1}
-        weights |= {self.steer: 3} if control in AXES else {self.tap: 1}
+        weights: dict[Mutation, int] = {self.add_rule: 5, self.set_otherwise: 1}
+        weights |= {self.steer: 3, self.flee: 2} if control in AXES else {self.shoot: 3}
         if listed:
-            weights |= {self.add_condition: 2, self.delete: 2}
+            weights |= {self.add_condition: 2, self.delete: 1}
         if comparisons(listed):
-            weights |= {self.move_threshold: 7, self.look_ahead: 2}
+            weights |= {self.move_threshold: 7, self.look_ahead: 3}
         (mutation,) = self.rng.choices(list(weights), list(weights.values()))
         return with_list(lists, i, mutation(listed, control))
 
@@ -333,15 +371,23 @@ class Mutations:
         self.attend(())
         lists = []
         for control in self.controls:
-            start = self.steer if control in AXES else self.tap
+            start = self.steer if control in AXES else self.shoot
             weights = {start: 6, self.set_otherwise: 2, self.add_rule: 1, None: 1}
             (mutation,) = self.rng.choices(list(weights), list(weights.values()))
-            lists.append(RuleList(control, mutation((), control) if mutation else ()))
+            listed = mutation((), control) if mutation else ()
+            lists.append(RuleList(control, listed))
+            self.known += comparisons(listed)
         return tuple(lists)
 
 
 def comparisons(listed: Rules) -> list[Condition]:
     return [condition for rule in listed for condition in rule.conditions if condition.op not in (YES, NO)]
+
+
+def negated(condition: Condition) -> Condition:
+    if condition.op in (">", ">="):
+        return condition._replace(op="<", value=math.floor(condition.value) + 1)
+    return condition._replace(op=">", value=math.ceil(condition.value) - 1)
 
 
 def edited(listed: Rules, edit: Callable[[Condition], Condition]) -> Rules:
@@ -398,108 +444,147 @@ def cost(lists: Lists) -> int:
 # ---- What is known of each policy ----
 
 
-class Records:
-    """The returns of every game that a policy has played to the horizon."""
+@dataclass(eq=False)
+class Candidate:
+    lists: Lists
+    family: int  # shared by all that descend from one policy with no parent
+    returns: list[float] = field(default_factory=list)  # of whole games
+
+    @cached_property
+    def cost(self) -> int:
+        return cost(self.lists)
+
+
+class Population:
+    """Every policy that has played a game to its end."""
 
     def __init__(self) -> None:
-        self.returns: dict[Lists, list[float]] = {}
+        self.members: dict[Lists, Candidate] = {}
         self.stalled: set[Lists] = set()
         self.noise = 0.0  # the standard deviation of a good policy's return
 
-    def add(self, results: list[tuple[Lists, float | None]]) -> None:
-        for lists, total in results:
-            if total is None:
-                self.stalled.add(lists)
-            else:
-                self.returns.setdefault(lists, []).append(total)
-        for lists in self.stalled:
-            self.returns.pop(lists, None)
-        repeated = [games for games in self.returns.values() if len(games) > 1]
-        best = sorted(repeated, key=np.mean)[-5:]
+    def add(self, candidate: Candidate, total: float) -> None:
+        if candidate.lists not in self.stalled:
+            self.members.setdefault(candidate.lists, candidate).returns.append(total)
+        repeated = [member.returns for member in self.members.values() if len(member.returns) > 1]
+        best = sorted(repeated, key=fmean)[-5:]
         if best:
             squares = sum(np.var(games) * len(games) for games in best)
             self.noise = math.sqrt(squares / sum(len(games) - 1 for games in best))
 
-    def bound(self, lists: Lists, errors: float, further_games: int = 0) -> float:
+    def ban(self, lists: Lists) -> None:
+        self.stalled.add(lists)
+        self.members.pop(lists, None)
+
+    def bound(self, member: Candidate, errors: float, further_games: int = 0) -> float:
         """The mean return, less the price of the rules, plus some standard errors."""
-        games = self.returns[lists]
-        error = self.noise / math.sqrt(len(games) + further_games)
-        price = PRICE * self.noise * cost(lists)
-        return sum(games) / len(games) - price + errors * error
+        error = self.noise / math.sqrt(len(member.returns) + further_games)
+        price = PRICE * self.noise * member.cost
+        return fmean(member.returns) - price + errors * error
 
-    def ranking(self) -> list[Lists]:
-        """The best first, by a cautious estimate."""
-        shortest_first = sorted(self.returns, key=cost)  # which breaks ties
-        return sorted(shortest_first, key=lambda lists: -self.bound(lists, -CAUTION))
+    def ranking(self) -> list[Candidate]:
+        """The best first, by a cautious estimate; of equals, the shortest."""
+        return sorted(self.members.values(), key=lambda member: (-self.bound(member, -CAUTION), member.cost))
 
-    def promising(self) -> list[Lists]:
-        """The policies to play again: the leader, and those that a hopeful estimate puts above it."""
-        chosen = self.ranking()[:1]
-        if not chosen:
-            return []
-        standard = self.bound(chosen[0], -CAUTION)
+    def promising(self, playing: list[Candidate]) -> Candidate | None:
+        """The policy with the best hope of being the best (an upper confidence bound), unless the leader is safe."""
 
-        def hope(lists: Lists) -> float:
-            if len(self.returns[lists]) + chosen.count(lists) >= MOST_GAMES:
-                return -math.inf
-            return self.bound(lists, 1, chosen.count(lists))
+        def hope(member: Candidate) -> float:
+            return self.bound(member, 1, playing.count(member))
 
-        while len(chosen) < REPLAYS:
-            best = max(self.returns, key=hope)
-            if hope(best) < standard:
-                break
-            chosen.append(best)
-        return chosen
+        ranking = self.ranking()
+        uncertain = [member for member in ranking if len(member.returns) + playing.count(member) < MOST_GAMES]
+        best = max(uncertain, key=hope, default=None)
+        if best and hope(best) >= self.bound(ranking[0], -CAUTION):
+            return best
+        return None
+
+
+# ---- The race ----
+
+
+@dataclass
+class Game:
+    candidate: Candidate
+    racing: bool  # so it may be stopped early
+    steps: int = 0
+    total: float = 0.0
+    rewarded_at: int = 0
+
+
+class Race:
+    """Asynchronous successive halving (Li et al. 2020): at each heat, the worse half of the children are stopped."""
+
+    def __init__(self, rng: random.Random) -> None:
+        self.rivals: dict[int, deque[float]] = {heat: deque(maxlen=RIVALS) for heat in HEATS}
+        self.rng = rng
+
+    def falls_behind(self, game: Game) -> bool:
+        if game.steps not in self.rivals:
+            return False
+        rivals = self.rivals[game.steps]
+        if game.rewarded_at > game.steps / 2:  # the idle set no standard, or never serving would beat losing
+            rivals.append(game.total)
+        elif game.steps == HEATS[0]:  # its first reward may be on its way
+            return False
+        if set(rivals) <= {game.total}:  # nothing tells them apart yet, as in Skiing before the finish
+            return False
+        ahead = sum(rival > game.total for rival in rivals)
+        level = rivals.count(game.total)
+        return ahead + level * self.rng.random() > len(rivals) / 2
+
+    def finish(self, game: Game) -> None:
+        """A game that is over keeps its return in the later heats."""
+        for heat, rivals in self.rivals.items():
+            if heat >= game.steps:
+                rivals.append(game.total)
 
 
 # ---- The search ----
 
 
 class Search:
-    def __init__(self, args: Args, problem: "Problem", records: Records, steps: int) -> None:
+    def __init__(self, args: Args, problem: "Problem", population: Population, steps: int) -> None:
         self.args = args
         self.problem = problem
         self.focus = problem.focus
-        self.records = records
+        self.population = population
         self.steps = steps
         self.rng = random.Random(f"{args.seed} {steps}")  # a resumed run tries new things
         self.mutations = Mutations(problem, self.rng)
-        self.envs = VectorEnv(self.focus, CHILDREN + REPLAYS, args.workers)
+        self.race = Race(self.rng)
+        self.envs = VectorEnv(self.focus, EMULATORS, args.workers)
         self.envs.reset(seed=self.rng.getrandbits(31))
-        self.recent = np.zeros((0, len(self.focus.features)), np.float32)
-        self.observe(self.opening())
+        self.recent = deque(self.random_states(), maxlen=SAMPLE)
+        self.renew_sample()
+        self.features, _ = self.envs.reset()
+        self.games: dict[int, Game] = {}  # on each emulator that is in use
+        self.fill()
 
-    def policy(self, lists: Lists, features: list[str]) -> rules.Policy:
-        return rules.Policy(RuleFile({"game": self.focus.game}, lists), features, self.focus.actions)
-
-    def opening(self) -> np.ndarray:
-        """States of a few games of random play, to take the first numbers from."""
-        features, _ = self.envs.reset()
-        actions, states = np.full(len(features), -1), []
+    def random_states(self) -> list[np.ndarray]:
+        """To take the first numbers from."""
+        actions, states = np.full(EMULATORS, -1), []
         for _ in range(400):
-            for game in range(REPLAYS):
-                if actions[game] < 0 or self.rng.random() < 0.2:  # holding an action gets the player further
-                    actions[game] = self.rng.randrange(len(self.focus.actions))
+            for emulator in range(REPLAYS):
+                if actions[emulator] < 0 or self.rng.random() < 0.2:  # holding an action gets the player further
+                    actions[emulator] = self.rng.randrange(len(self.focus.actions))
             features, *_ = self.envs.step(actions)
-            states.append(features[:REPLAYS])
-            self.steps += REPLAYS
-        return np.concatenate(states)
+            states += list(features[:REPLAYS])
+        self.steps += len(states)
+        return states
 
-    def observe(self, states: np.ndarray) -> None:
-        """Renew half of the sample of states."""
-        old = list(self.recent)
-        kept = self.rng.choices(old, k=SAMPLE // 2) if old else []
-        new = self.rng.choices(list(states), k=SAMPLE - len(kept))
-        self.recent = np.array(kept + new)
-        self.mutations.look_at(self.recent)
+    def renew_sample(self) -> None:
+        self.sample = np.array(self.recent)  # [states, features]
+        self.mutations.look_at(self.sample)
         if self.problem.adviser:
-            self.advice = advice(*self.problem.adviser, self.focus, self.recent)
+            self.advice = advice(*self.problem.adviser, self.focus, self.sample)
 
     def decisions(self, lists: Lists) -> np.ndarray:
         """The action in each state of the sample."""
         used = rules.features_used(lists)
         columns = [self.focus.features.index(feature) for feature in used]
-        return self.policy(lists, used)(self.recent[:, columns])
+        policy = rules.Policy(RuleFile({"game": self.focus.game}, lists), used, self.focus.actions)
+        return policy(self.sample[:, columns])
 
     def tidy(self, lists: Lists) -> Lists:
         """Without the parts that change no decision in the sample."""
@@ -513,7 +598,7 @@ class Search:
         """Try mutations in turn, and keep those that bring the rules closer to the network."""
 
         def merit(lists: Lists) -> float:
-            agreement = self.advice[np.arange(SAMPLE), self.decisions(lists)].mean()
+            agreement = self.advice[np.arange(len(self.sample)), self.decisions(lists)].mean()
             return agreement - ADVICE_PRICE * cost(lists)
 
         best = merit(lists)
@@ -523,118 +608,119 @@ class Search:
                 lists, best = child, merit(child)
         return lists
 
-    def child(self, ranking: list[Lists], progress: float) -> tuple[Lists, Lists | None]:
-        """A new policy, and its parent."""
-        parent = None
-        starts_afresh = ranking and not self.problem.given and self.rng.random() > progress / FRESH_SHARE
+    def progress(self) -> float:
+        return self.steps / self.args.total_timesteps
+
+    def choose_parent(self, ranking: list[Candidate]) -> Candidate | None:
+        """One of the best of a good family. A new idea needs a few children before it can match a tuned one."""
+        if self.problem.given and not ranking:
+            return Candidate(self.problem.given, family=0)
+        starts_afresh = not self.problem.given and self.rng.random() > self.progress() / FRESH_UNTIL
         if starts_afresh or not ranking:
-            lists = self.problem.given or self.mutations.fresh()
-        else:
-            rank = int(self.rng.expovariate(0.6))  # mostly the leader
-            lists = parent = ranking[rank % len(ranking)]
+            return None
+        families = list(dict.fromkeys(member.family for member in ranking))
+        breeding = round(FAMILIES ** max(0, 1 - self.progress() / FAMILIES_UNTIL))
+        family = self.rng.choice(families[:breeding])
+        relatives = [member for member in ranking if member.family == family]
+        rank = int(self.rng.expovariate(0.8))  # mostly the first
+        return relatives[rank % len(relatives)]
+
+    def offspring(self, parent: Candidate | None, ranking: list[Candidate]) -> Lists:
+        lists = parent.lists if parent else self.mutations.fresh()
         if self.problem.adviser and self.rng.random() < 0.5:  # the other half owes nothing to a bad adviser
-            lists = self.advised(lists)
-        elif parent and self.rng.random() < 0.1:  # borrow a list from another good policy
+            return self.advised(lists)
+        if parent and ranking and self.rng.random() < 0.1:  # borrow a list from another good policy
             i = self.rng.randrange(len(lists))
-            lender = self.rng.choice(ranking[:8])
-            lists = with_list(lists, i, lender[i].rules)
-        elif parent or self.problem.given:
+            lender = self.rng.choice(ranking[:20])
+            return with_list(lists, i, lender.lists[i].rules)
+        if parent:
             for _ in range(self.rng.choice([1, 1, 2])):
                 lists = self.mutations.mutate(lists)
-        return lists, parent
+        return lists
 
     def fits(self, lists: Lists) -> bool:
         """Within the limits or, where the user's own rules are not, no larger than those."""
         limits = self.args.max_rules, self.args.max_conditions, MOST_CONDITIONS
         return all(extent(lists) <= np.maximum(limits, extent(self.problem.given)))
 
-    def pruning(self) -> bool:
-        return self.steps > (1 - PRUNING_SHARE) * self.args.total_timesteps
+    def is_new(self, lists: Lists) -> bool:
+        playing = [game.candidate.lists for game in self.games.values()]
+        return not (lists in self.population.members or lists in self.population.stalled or lists in playing)
 
-    def children(self) -> list[Lists]:
-        progress = self.steps / self.args.total_timesteps
-        ranking = self.records.ranking()
-        known = self.records.returns.keys() | self.records.stalled
-        if ranking and self.pruning():
-            shorter = dict.fromkeys(map(self.tidy, deletions(ranking[0])))
-            untried = [lists for lists in shorter if lists not in known]
-            return self.rng.sample(untried, min(len(untried), CHILDREN))
-
-        children: list[Lists] = []
-        for _ in range(10 * CHILDREN):  # a tiny vocabulary may not have enough new policies in it
-            lists, parent = self.child(ranking, progress)
-            if parent and cost(lists) >= cost(parent):
-                changed = np.mean(self.decisions(lists) != self.decisions(parent))
-                if changed < LEAST_CHANGE:
-                    continue
+    def child(self) -> Candidate:
+        ranking = self.population.ranking()
+        for _ in range(100):  # a tiny vocabulary may have no new policy left in it
+            parent = self.choose_parent(ranking)
+            lists = self.offspring(parent, ranking)
+            if parent and cost(lists) > parent.cost and self.progress() > GROWTH_UNTIL:
+                continue
+            if parent and np.mean(self.decisions(lists) != self.decisions(parent.lists)) < LEAST_CHANGE:
+                continue
             lists = self.tidy(lists)
-            if self.fits(lists) and lists not in known and lists not in children:
-                children.append(lists)
-            if len(children) == CHILDREN:
-                break
-        return children
+            if self.fits(lists) and self.is_new(lists):
+                return Candidate(lists, parent.family if parent else self.rng.getrandbits(31))
+        idle = tuple(RuleList(control, ()) for control in self.problem.controls)
+        return ranking[0] if ranking else Candidate(self.problem.given or idle, family=0)
 
-    def generation(self) -> None:
-        """Race the children, while the promising policies play again beside them."""
-        replays = self.records.promising()
-        if self.problem.given and not (self.records.returns or self.records.stalled):
-            replays = [self.problem.given] * REPLAYS
-        entrants = replays + self.children()
-        policies = [self.policy(lists, self.focus.features) for lists in entrants]
-        race = run_race(self.envs, policies, len(replays))
-        self.steps += sum(map(len, race.states))
-        # New rules need to know of varied states, but what good rules can do without shows in their own.
-        watched = race.states[: len(replays)] if replays and self.pruning() else race.states
-        self.observe(np.concatenate(watched))
-        results = []
-        for i in np.flatnonzero(~race.dropped):
-            total = None if race.stalled[i] else float(race.returns[i])
-            results.append((entrants[i], total))
-        self.records.add(results)
+    def next_game(self) -> Game | None:
+        """For a free emulator. Only a child races; a known policy or a deletion plays to the end."""
+        replaying = [game.candidate for game in self.games.values() if not game.racing]
+        promising = self.population.promising(replaying)
+        if self.progress() >= CHILDREN_UNTIL:
+            return Game(promising, racing=False) if promising and self.progress() < 1 else None
+        if self.problem.given and self.is_new(self.problem.given):
+            return Game(Candidate(self.problem.given, family=0), racing=False)
+        if promising and len(replaying) < REPLAYS:
+            return Game(promising, racing=False)
+        if self.progress() > GROWTH_UNTIL and self.population.members:
+            leader = self.population.ranking()[0]
+            untried = list(filter(self.is_new, deletions(leader.lists)))
+            if untried:
+                return Game(Candidate(self.rng.choice(untried), leader.family), racing=False)
+        return Game(self.child(), racing=True)
 
+    def fill(self) -> None:
+        """Start games on the free emulators."""
+        for emulator in range(EMULATORS):
+            game = None if emulator in self.games else self.next_game()
+            if game:
+                self.games[emulator] = game
 
-class Race(NamedTuple):
-    returns: np.ndarray  # [policies]
-    dropped: np.ndarray  # it fell behind, so its game is not whole
-    stalled: np.ndarray
-    states: list[np.ndarray]  # each [steps, features]
+    def is_over(self, game: Game, reward: float, ended: bool) -> bool:
+        """Count a step of a game, and record its result if that was its last."""
+        game.steps += 1
+        game.total += reward
+        if reward:
+            game.rewarded_at = game.steps
+        if ended:
+            self.population.add(game.candidate, game.total)
+            if game.racing:
+                self.race.finish(game)
+            return True
+        if game.steps - game.rewarded_at >= STALL_SHARE * relations.stall_steps(self.focus.game):
+            self.population.ban(game.candidate.lists)
+            return True
+        return game.racing and self.race.falls_behind(game)
 
+    def step(self) -> None:
+        """One step of every game."""
+        actions = np.full(EMULATORS, -1)  # paused
+        for emulator, game in self.games.items():
+            values = dict(zip(self.focus.features, self.features[emulator].tolist(), strict=True))
+            actions[emulator] = rules.decide(game.candidate.lists, values, self.focus.game, tuple(self.focus.actions))
+        self.recent.append(self.features[self.rng.choice(list(self.games))])
+        self.features, rewards, terminated, truncated, _ = self.envs.step(actions)
+        self.steps += len(self.games)
 
-def run_race(envs: VectorEnv, policies: list[rules.Policy], exempt: int) -> Race:
-    """A game for each policy. All but the first `exempt` are dropped if they fall behind (successive halving)."""
-    count = len(policies)
-    returns = np.zeros(count)
-    rewarded_at = np.zeros(count, int)
-    playing = np.ones(count, bool)
-    dropped = np.zeros(count, bool)
-    stalled = np.zeros(count, bool)
-    racing = np.arange(count) >= exempt
-    patience = STALL_SHARE * relations.stall_steps(envs.focus.game)
-    states: list[list[np.ndarray]] = [[] for _ in policies]
-
-    features, _ = envs.reset()
-    for step in range(1, HORIZON + 1):
-        actions = np.full(envs.num_envs, -1)
-        for i in np.flatnonzero(playing):
-            actions[i] = policies[i](features[i : i + 1])[0]
-            states[i].append(features[i].copy())
-        features, *outcome, _ = envs.step(actions)
-        reward, terminated, truncated = (field[:count] for field in outcome)
-        returns += reward
-        rewarded_at[reward != 0] = step
-        playing &= ~terminated & ~truncated
-        stalled |= playing & (step - rewarded_at >= patience)
-        if step in HEATS:
-            # One that has had no reward of late sets no standard, or never serving would beat playing and losing.
-            idle = playing & (rewarded_at <= step / 2)
-            rivals = np.sort(returns[racing & ~dropped & ~idle])
-            if len(rivals):
-                standard = rivals[-HEATS[step] :].min()
-                dropped |= racing & playing & (returns < standard)
-        playing &= ~stalled & ~dropped
-        if not playing.any():
-            break
-    return Race(returns, dropped, stalled, [np.array(game) for game in states])
+        stopped = np.zeros(EMULATORS, bool)
+        for emulator, game in list(self.games.items()):
+            ended = terminated[emulator] or truncated[emulator]
+            if self.is_over(game, rewards[emulator].item(), ended):
+                stopped[emulator] = not ended  # one that ended has been reset already
+                del self.games[emulator]
+                self.fill()
+        if stopped.any():
+            self.features, _ = self.envs.reset(options={"reset_mask": stopped})
 
 
 def advice(network: Network, network_focus: Focus, focus: Focus, states: np.ndarray) -> np.ndarray:
@@ -649,7 +735,7 @@ def advice(network: Network, network_focus: Focus, focus: Focus, states: np.ndar
     return softmax(network.logits(inputs), axis=1) @ alike
 
 
-# ---- Choosing the winner, on whole games that neither the search nor the final evaluation plays ----
+# ---- Choosing the winner ----
 
 
 def clearly_better(found: Returns, given: Returns) -> bool:
@@ -660,33 +746,26 @@ def clearly_better(found: Returns, given: Returns) -> bool:
     return bool(np.mean(found) - np.mean(given) > 2 * math.sqrt(variance))
 
 
-def choose_winner(args: Args, problem: "Problem", records: Records) -> tuple[Lists, int]:
-    """The rules to save, and the steps that it took to choose them."""
-    games = int(np.clip(args.total_timesteps // 200_000, 4, 12))
-    seed = args.seed + relations.EVALUATION_SEEDS
-    scores: dict[Lists, Returns] = {}
-    finalists = [lists for lists in records.ranking() if lists != problem.given]
-    for lists in finalists[: 3 * FINALISTS]:  # a stall may show only after the horizon, so there are reserves
-        scores[lists], _ = problem.score(lists, games, seed, args.workers)
-        if sum(not any(returns.cut_off) for returns in scores.values()) == FINALISTS:
-            break
-    if not (scores or problem.given):
-        raise ValueError("every policy that was tried has stalled; --resume with more --total-timesteps")
+def choose_winner(args: Args, problem: "Problem", population: Population) -> tuple[Lists, int]:
+    """The leader, unless new games fail to show that it beats the user's rules; and the steps that those took."""
+    finalists = [member.lists for member in population.ranking() if member.lists != problem.given]
+    if not problem.given:
+        if not finalists:
+            raise ValueError("every policy that was tried has stalled; --resume with more --total-timesteps")
+        return finalists[0], 0
 
-    def merit(lists: Lists) -> tuple[int, float]:
-        price = PRICE * records.noise * cost(lists)
-        return -sum(scores[lists].cut_off), float(np.mean(scores[lists])) - price
-
-    winner = max(scores, key=merit, default=problem.given)
-    if problem.given:
-        scores[problem.given], _ = problem.score(problem.given, games, seed, args.workers)
-        print(f"Your rules. {scores[problem.given].summary()}")
-        print(f"The best found. {scores[winner].summary()}")
-        if not clearly_better(scores[winner], scores[problem.given]):
-            print(rules.to_text(RuleFile({}, winner)))
-            print("Those are not clearly better, so your rules stay as they are.")
-            winner = problem.given
-    return winner, sum(sum(returns.lengths) for returns in scores.values())
+    winner = finalists[0] if finalists else problem.given
+    games = int(np.clip(args.total_timesteps // 50_000, 4, 12))
+    seed = args.seed + relations.EVALUATION_SEEDS  # neither the search nor the final evaluation plays these
+    given, _ = problem.score(problem.given, games, seed, args.workers)
+    found, _ = problem.score(winner, games, seed, args.workers)
+    print(f"Your rules. {given.summary()}")
+    print(f"The best found. {found.summary()}")
+    if not clearly_better(found, given):
+        print(rules.to_text(RuleFile({}, winner)))
+        print("Those are not clearly better, so your rules stay as they are.")
+        winner = problem.given
+    return winner, sum(given.lengths + found.lengths)
 
 
 # ---- The problem that the arguments set ----
@@ -779,32 +858,38 @@ def pose(args: Args) -> Problem:
 # ---- Files ----
 
 
-def save_search(out: Path, args: Args, records: Records, figures: dict[str, Any]) -> None:
+def save_search(out: Path, args: Args, population: Population, figures: dict[str, Any]) -> None:
     def text(lists: Lists) -> str:
         return rules.to_json(RuleFile({}, lists))
 
+    members = population.members.values()
     saved = {
         "format": 1,
         "args": asdict(args),
         "figures": figures,
-        "returns": {text(lists): games for lists, games in records.returns.items()},
-        "stalled": sorted(map(text, records.stalled)),
+        "returns": {text(member.lists): member.returns for member in members},
+        "families": [member.family for member in members],
+        "stalled": sorted(map(text, population.stalled)),
     }
     write_file(out / "search.json", json.dumps(saved, indent=1, default=str).encode())
 
 
-def load_search(out: Path) -> tuple[dict[str, Any], Records, dict[str, Any]]:
-    """A run's settings, records and figures."""
+def load_search(out: Path) -> tuple[dict[str, Any], Population, dict[str, Any]]:
+    """A run's settings, population and figures."""
     path = out / "search.json"
     try:
         saved = json.loads(path.read_bytes())
         if saved["format"] != 1:
             raise ValueError(f"it has format {saved['format']!r}, and this release reads the number 1")
-        records = Records()
-        for text, games in saved["returns"].items():
-            records.returns[rules.from_json(text).lists] = list(map(float, games))
-        records.add([(rules.from_json(text).lists, None) for text in saved["stalled"]])
-        return dict(saved["args"]), records, dict(saved["figures"])
+        population = Population()
+        families = saved.get("families", [0] * len(saved["returns"]))
+        for (text, returns), family in zip(saved["returns"].items(), families, strict=True):
+            candidate = Candidate(rules.from_json(text).lists, int(family))
+            for total in returns:
+                population.add(candidate, float(total))
+        for text in saved["stalled"]:
+            population.ban(rules.from_json(text).lists)
+        return dict(saved["args"]), population, dict(saved["figures"])
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"{path} is not a search that can be resumed: {error}") from None
 
@@ -823,13 +908,13 @@ def save_rules(out: Path, file: RuleFile) -> None:
     write_file(out / "rules.json", rules.to_json(file).encode())
 
 
-def save_smaller(out: Path, args: Args, problem: Problem, records: Records, winner: Lists) -> None:
+def save_smaller(out: Path, args: Args, problem: Problem, population: Population, winner: Lists) -> None:
     """For each number of rules below the winner's, the best policy that the search met."""
     folder = out / "smaller"
     folder.mkdir(exist_ok=True)
     for outdated in folder.glob("rules-*.txt"):
         outdated.unlink()
-    best = {rules.size(lists)["rules"]: lists for lists in reversed(records.ranking())}
+    best = {rules.size(member.lists)["rules"]: member.lists for member in reversed(population.ranking())}
     for count, lists in best.items():
         if 0 < count < rules.size(winner)["rules"]:
             text = rules.to_text(problem.file(lists, folder, args.seed))
@@ -875,35 +960,42 @@ def quote(path: Path) -> str:
     return f'"{path}"' if sys.platform == "win32" else shlex.quote(str(path))
 
 
-def train(args: Args, problem: Problem, out: Path) -> tuple[Records, dict[str, Any]]:
+def train(args: Args, problem: Problem, out: Path) -> tuple[Population, dict[str, Any]]:
     from tensorboard.summary import Writer  # slow to import, and --help does not need it
 
-    records = Records()
+    population = Population()
     figures: dict[str, Any] = {"steps": 0, "train_seconds": 0.0, "curve": []}
     figures["fingerprint"] = problem.focus.fingerprint
     if args.resume:
-        _, records, figures = load_search(out)
+        _, population, figures = load_search(out)
+    if figures["steps"] >= CHILDREN_UNTIL * args.total_timesteps:  # it was stopped with nothing left to try
+        return population, figures
     start = time.perf_counter() - figures["train_seconds"]
-    search = Search(args, problem, records, figures["steps"])
+    search = Search(args, problem, population, figures["steps"])
     with (
         contextlib.closing(search.envs),
         contextlib.closing(Writer(str(out))) as writer,
         tqdm(total=args.total_timesteps, initial=search.steps, unit="step", unit_scale=True) as bar,
     ):
-        while search.steps < args.total_timesteps:
-            search.generation()
-            if records.returns:
-                leader = records.ranking()[0]
-                returns, size = list(records.returns[leader]), rules.size(leader)
+        while search.games:
+            for _ in range(ROUND):
+                if search.games:
+                    search.step()
+            search.renew_sample()
+            bar.update(min(search.steps, args.total_timesteps) - bar.n)
+            if search.games and time.perf_counter() - start < figures["train_seconds"] + SAVE_SECONDS:
+                continue
+            if population.members:
+                leader = population.ranking()[0]
+                returns, size = list(leader.returns), rules.size(leader.lists)
                 figures["curve"].append({"steps": search.steps, "returns": returns})
                 writer.add_scalar("eval/episodic_return", np.mean(returns), search.steps)
                 writer.add_scalar("rules/numbers", size["numbers"], search.steps)
                 bar.set_postfix_str(f"{size['rules']} rules score {np.mean(returns):.1f} in {len(returns)} games")
-                save_rules(out, problem.file(problem.given or leader, out, args.seed))  # yours stay until beaten
+                save_rules(out, problem.file(problem.given or leader.lists, out, args.seed))  # yours stay until beaten
             figures |= {"steps": search.steps, "train_seconds": time.perf_counter() - start}
-            save_search(out, args, records, figures)
-            bar.update(min(search.steps, args.total_timesteps) - bar.n)
-    return records, figures
+            save_search(out, args, population, figures)
+    return population, figures
 
 
 def evaluate(args: Args, problem: Problem, lists: Lists) -> tuple[Returns, list[dict[str, Any]]]:
@@ -964,14 +1056,14 @@ def main(args: Args) -> None:
     with claim_folder(out, *unwanted):
         (out / "results.json").unlink(missing_ok=True)
         print(f"{game}: writing the best rules so far to {out / 'rules.txt'}")
-        records, figures = train(args, problem, out)
+        population, figures = train(args, problem, out)
         start = time.perf_counter()
-        winner, steps = choose_winner(args, problem, records)
+        winner, steps = choose_winner(args, problem, population)
         figures["steps"] += steps
         figures["train_seconds"] += time.perf_counter() - start
         file = problem.file(winner, out, args.seed)
         save_rules(out, file)
-        save_smaller(out, args, problem, records, winner)
+        save_smaller(out, args, problem, population, winner)
         returns, parts = evaluate(args, problem, winner)
         save_results(out, args, **rules.size(winner), **returns.figures(), parts=parts, **figures)
     print(rules.to_text(file, [note(part) for part in parts]))

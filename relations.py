@@ -620,6 +620,10 @@ class FeatureGames:
         games = list(range(self.games.count))
         return self.reset(games, None if seeds is None else seeds.tolist())
 
+    def reset_some(self, mask: np.ndarray) -> np.ndarray:
+        games = np.flatnonzero(mask).tolist()
+        return self.reset(games) if games else self.features()
+
     def step(self, actions: np.ndarray) -> tuple[np.ndarray, Outcome]:
         """An action of -1 leaves its game paused."""
         pressed = {game: self.actions[action] for game, action in enumerate(actions.tolist()) if action >= 0}
@@ -757,8 +761,13 @@ class VectorEnv(gym.vector.VectorEnv):
             raise ChildProcessError("an environment worker died") from None
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> Start:
+        """As in Gymnasium, `options={"reset_mask": mask}` starts only some of the games again."""
         super().reset(seed=seed)
         goes_on = seed is None and self.batch.games.emulators
+        if options and "reset_mask" in options:
+            if not goes_on:
+                raise ValueError("a reset_mask takes no seed, and must follow a reset of all the games")
+            return np.concatenate(self.everywhere(FeatureGames.reset_some, options["reset_mask"])), {}
         seeds = None if goes_on else emulator_seeds(seed, self.num_envs)
         return np.concatenate(self.everywhere(FeatureGames.reset_all, seeds)), {}
 

@@ -22,6 +22,7 @@ pressed together; where the game has no such combination, the earlier list wins.
 import contextlib
 import difflib
 import json
+import operator
 import os
 import re
 import shlex
@@ -63,7 +64,7 @@ VARIANT = {"mode": int, "difficulty": int, "sticky": float, "modification": str}
 
 # ---- The language ----
 
-COMPARISONS = (">", ">=", "<", "<=")
+COMPARISONS = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le}
 YES, NO = "yes", "no"  # in place of a comparison: a yes/no feature, and its negation
 
 
@@ -128,7 +129,29 @@ def size(lists: Lists) -> dict[str, int]:
 # ---- Running ----
 
 
-def together(first: str, second: str, actions: Sequence[str]) -> str:
+def holds(condition: Condition, values: dict[str, float]) -> bool:
+    total = 0.0
+    for feature, weight in condition.terms:
+        total += weight * values[feature]
+    if condition.op in (YES, NO):
+        return (total > 0) == (condition.op == YES)
+    return COMPARISONS[condition.op](total, condition.value)
+
+
+def decide(lists: Lists, values: dict[str, float], game: str, actions: tuple[str, ...]) -> int:
+    """What rules mean: the index of the action in one state. Policy is quicker for many states or many rules."""
+    action = NOOP
+    for rule_list in lists:
+        for rule in rule_list.rules:
+            if all(holds(condition, values) for condition in rule.conditions):
+                pressed = ALE_NAMES.get(game, {}).get(rule.action, rule.action)
+                action = together(action, pressed, actions)
+                break
+    return actions.index(action)
+
+
+@cache
+def together(first: str, second: str, actions: tuple[str, ...]) -> str:
     """Two actions pressed at once or, if the game has no such action, the first."""
     both = "".join(button for button in BUTTONS if button in first + second)
     return both if both in actions else first

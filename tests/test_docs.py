@@ -37,14 +37,14 @@ def commands(page):
 def test_the_commands_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(tracker, "MAX_FRAMES", 2000)
-    for name, value in dict(CHILDREN=2, REPLAYS=1, HORIZON=400, FINALISTS=1).items():
+    for name, value in dict(EMULATORS=2, REPLAYS=1, SAMPLE=200).items():
         monkeypatch.setattr(refine_rules, name, value)
     (tmp_path / "pretrained").symlink_to(PRETRAINED)
     for script, *flags in commands(page):
         if "--save-frames" in flags:
             flags += ["--save-frames", "2"]  # the last of two equal flags wins
         flags += SMALL[script].split()
-        if script == "refine_rules.py":  # as a module, which has the small generations
+        if script == "refine_rules.py":  # as a module, which has the few emulators
             monkeypatch.setattr(sys, "argv", [script, *flags])
             refine_rules.main(refine_rules.parse_args())
         else:

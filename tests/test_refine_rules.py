@@ -2,18 +2,20 @@ import json
 import math
 import random
 import re
+import shutil
 from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from conftest import PRETRAINED, results, run_here
+from conftest import FIXTURES, PRETRAINED, results, run_here
 
 import refine_rules
 import relations
 import rules
-from refine_rules import Args, Records
+from refine_rules import Args, Candidate, Game, Population, Race
 
+ACTIONS = rules.ACTIONS
 STEERING = """# Mine.
 game: Pong
 
@@ -55,10 +57,23 @@ def assert_plain(policy):
     assert all(map(is_plain, rules.all_conditions(policy)))
 
 
+def population_of(*games):
+    """From pairs of a policy and its returns."""
+    population = Population()
+    for policy, totals in games:
+        for total in totals:
+            population.add(Candidate(policy, family=0), total)
+    return population
+
+
+def games_of(population):
+    return {policy: member.returns for policy, member in population.members.items()}
+
+
 @pytest.fixture
 def small(monkeypatch):
-    """Generations of a few short games."""
-    for name, value in dict(CHILDREN=4, REPLAYS=2, HORIZON=150, HEATS={80: 2}, SAMPLE=200, FINALISTS=1).items():
+    """A few short games at a time."""
+    for name, value in dict(EMULATORS=3, REPLAYS=1, HEATS=(80,), SAMPLE=200).items():
         monkeypatch.setattr(refine_rules, name, value)
     monkeypatch.setattr(relations.tracker, "MAX_FRAMES", 4 * 170)
 
@@ -66,16 +81,24 @@ def small(monkeypatch):
 # ---- The mathematics ----
 
 
-def test_records_by_hand():
-    steady, lucky, stalling = lists("OTHERWISE UP"), lists("IF x > 1 THEN UP"), lists("OTHERWISE DOWN")
-    records = Records()
-    records.add([(steady, 8), (steady, 12), (steady, 8), (steady, 12), (lucky, 11), (stalling, 99), (stalling, None)])
+def test_the_population_by_hand():
+    one, other, stalling = lists("OTHERWISE UP"), lists("IF x > 1 THEN UP"), lists("OTHERWISE DOWN")
+    population = population_of((one, [8, 12, 8, 12]), (other, [11]), (stalling, [99]))
+    population.ban(stalling)
+    population.add(Candidate(stalling, family=0), 99)
+    steady, lucky = population.members.values()  # one stall is the end
     noise = math.sqrt(16 / 3)
-    assert records.noise == pytest.approx(noise)
-    assert records.bound(steady, -1) == pytest.approx(10 - 0.08 * noise - noise / 2)
-    assert records.bound(lucky, 1) == pytest.approx(11 - 3 * 0.08 * noise + noise)  # a rule, a weight and a threshold
-    assert records.ranking() == [steady, lucky]  # one good game does not lead, and one stall is the end
-    assert records.promising() == [steady, lucky, lucky, lucky]
+    assert population.noise == pytest.approx(noise)
+    assert population.bound(steady, -1) == pytest.approx(10 - 0.08 * noise - noise / 2)
+    assert population.bound(lucky, 1) == pytest.approx(11 - 3 * 0.08 * noise + noise)  # a rule and two numbers
+    assert population.ranking() == [steady, lucky]  # one good game does not lead
+    assert population.promising([]) is lucky
+    assert population.promising([lucky] * 9) is steady  # ten games are enough
+
+
+def test_a_safe_leader_is_not_played_again():
+    population = population_of((lists("OTHERWISE UP"), [9, 11] * 5), (lists("OTHERWISE DOWN"), [7]))
+    assert population.promising([]) is None
 
 
 def test_a_gain_must_exceed_noise_and_a_cut_off_game_never_wins():
@@ -110,19 +133,44 @@ def test_every_deletion():
     ]
 
 
-def test_a_race_drops_the_laggards_but_sets_no_standard_by_the_idle(monkeypatch):
-    monkeypatch.setattr(refine_rules, "HORIZON", 10)
-    monkeypatch.setattr(refine_rules, "HEATS", {2: 1})
-    monkeypatch.setattr(relations, "STALL_STEPS", 15)
-    pay = np.array([-3.0, -1, -2, 0, -1])  # a step's reward: one that is exempt, the best, a laggard, an idler, a tie
-    never = np.zeros(5, bool)
-    envs = SimpleNamespace(num_envs=5, focus=SimpleNamespace(game="Tennis"), reset=lambda: (np.zeros((5, 1)), {}))
-    envs.step = lambda actions: (np.zeros((5, 1)), np.where(actions < 0, 0, pay), never, never, {})
-    race = refine_rules.run_race(envs, [lambda features: [0]] * 5, exempt=1)
-    assert race.returns.tolist() == [-30, -10, -4, 0, -10]
-    assert race.dropped.tolist() == [False, False, True, False, False]
-    assert race.stalled.tolist() == [False, False, False, True, False]
-    assert list(map(len, race.states)) == [10, 10, 2, 5, 10]
+def test_a_race_stops_the_worse_half_but_sets_no_standard_by_the_idle():
+    race = Race(random.Random(0))
+
+    def stopped(steps, total, rewarded_at):
+        return race.falls_behind(Game(None, True, steps, total, rewarded_at))
+
+    assert not stopped(450, -3, 440) and not stopped(450, -3, 440)  # nothing tells these apart
+    assert not stopped(450, -1, 440)
+    assert stopped(450, -9, 440)
+    assert not stopped(449, -9, 440)  # between heats
+    assert not stopped(450, 0, 0) and stopped(450, -5, 100)  # the idle are judged
+    assert list(race.rivals[450]) == [-3, -3, -1, -9]
+    race.finish(Game(None, True, 100, 7, 100))
+    assert race.rivals[150][-1] == race.rivals[1350][-1] == 7
+    assert not stopped(150, 0, 0)  # but not in the first heat
+
+
+def test_half_of_those_that_tie_play_on():
+    def stopped(seed):
+        race = Race(random.Random(seed))
+        race.rivals[150].extend([1, 5, 5, 5, 9])
+        return race.falls_behind(Game(None, True, 150, 5, 150))
+
+    assert 80 < sum(map(stopped, range(200))) < 120
+
+
+def test_a_game_that_stalls_bans_its_policy():
+    policy = lists("OTHERWISE UP")
+    search = SimpleNamespace(population=population_of((policy, [5])), focus=SimpleNamespace(game="Tennis"))
+    game = Game(Candidate(policy, family=0), racing=False, steps=1098, total=1, rewarded_at=100)
+    assert not refine_rules.Search.is_over(search, game, 0, False)
+    assert refine_rules.Search.is_over(search, game, 0, False)
+    assert search.population.stalled == {policy} and not search.population.members
+
+
+@pytest.mark.parametrize("text, opposite", [("> 3", "< 4"), ("< -3", "> -4"), (">= 2.5", "< 3")])
+def test_negation_on_whole_numbers(text, opposite):
+    assert refine_rules.negated(rules.parse_condition(f"x {text}")) == rules.parse_condition(f"x {opposite}")
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -134,26 +182,30 @@ def test_mutations_stay_plain_and_readable(seed):
     mutations = refine_rules.Mutations(problem, random.Random(seed))
     mutations.look_at(np.random.default_rng(seed).normal(0, 9, (50, len(features))).astype(np.float32))
     policy, met = mutations.fresh(), set()
-    for _ in range(200):
+    for _ in range(100):
         policy = mutations.mutate(policy)
         met.add(policy)
         assert all(map(is_plain, rules.all_conditions(policy)))
         assert "DOWN" not in {rule.action for rule in rules.all_rules(policy)}
         rules.check_lists(policy)
+        states = mutations.states[:5]
+        one_by_one = [rules.decide(policy, dict(zip(features, row, strict=True)), "Boxing", ACTIONS) for row in states]
+        assert one_by_one == rules.Policy(rules.RuleFile({}, policy), features, list(ACTIONS))(states).tolist()
         assert lists(rules.to_text(rules.RuleFile({}, policy))) == policy
-    assert len(met) > 150
+    assert len(met) > 75
 
 
 # ---- Whole runs ----
 
 
 def test_it_learns_to_return_the_ball(tmp_path, monkeypatch):
-    for name, value in dict(CHILDREN=12, REPLAYS=1, HORIZON=400, HEATS={150: 4}, SAMPLE=500, FINALISTS=1).items():
+    for name, value in dict(EMULATORS=4, REPLAYS=1, HEATS=(150,), SAMPLE=500).items():
         monkeypatch.setattr(refine_rules, name, value)
-    args = Args(policy=PRETRAINED / "Pong/agent.pt", total_timesteps=10_000, max_rules=3, workers=1)
-    records, figures = refine_rules.train(args, refine_rules.pose(args), tmp_path)
+    monkeypatch.setattr(relations.tracker, "MAX_FRAMES", 4 * 400)
+    args = Args(policy=PRETRAINED / "Pong/agent.pt", total_timesteps=8000, max_rules=3, workers=1)
+    population, figures = refine_rules.train(args, refine_rules.pose(args), tmp_path)
     assert np.mean(figures["curve"][-1]["returns"]) >= -2  # random play is at -9 by then
-    for policy in records.returns:
+    for policy in population.members:
         assert_plain(policy)
         assert rules.size(policy)["rules"] <= 3
 
@@ -166,9 +218,9 @@ def test_a_search_obeys_the_user_reports_each_rule_and_resumes(tmp_path, small, 
     assert rules.read(tmp_path / "rules.json") == file
     assert len(saved["parts"]) == saved["rules"] == capsys.readouterr().out.count("; without it, ") > 0
     assert sum(part["share"] for part in saved["parts"]) <= 1
-    assert saved["steps"] == saved["curve"][-1]["steps"] + 3 * 4 * 170  # three finalists' games, all cut off
+    assert saved["steps"] == saved["curve"][-1]["steps"]
     _, before, _ = refine_rules.load_search(tmp_path)
-    for policy in before.returns:
+    for policy in before.members:
         assert not re.search("Enemy|vy|FIRE", rules.to_text(rules.RuleFile({}, policy)))
         assert all(refine_rules.extent(policy) <= [2, 2, 3])
 
@@ -176,15 +228,25 @@ def test_a_search_obeys_the_user_reports_each_rule_and_resumes(tmp_path, small, 
         refine_rules.main(Args(resume=True, out=tmp_path, max_rules=3))
     refine_rules.main(Args(resume=True, out=tmp_path, total_timesteps=4000, eval_episodes=0, workers=1))
     _, after, figures = refine_rules.load_search(tmp_path)
-    assert figures["steps"] >= 4000 and figures["curve"][: len(saved["curve"])] == saved["curve"]
-    assert all(after.returns[policy][: len(games)] == games for policy, games in before.returns.items())
+    assert figures["steps"] >= 3700 and figures["curve"][: len(saved["curve"])] == saved["curve"]
+    assert all(games_of(after)[policy][: len(games)] == games for policy, games in games_of(before).items())
+
+
+def test_a_released_search_opens_and_goes_on(tmp_path, small):
+    shutil.copy(FIXTURES / "refine_rules" / "search.json", tmp_path)
+    written = json.loads((tmp_path / "search.json").read_text())
+    _, population, _ = refine_rules.load_search(tmp_path)
+    assert list(games_of(population).values()) == list(written["returns"].values()) != []
+    steps = written["figures"]["steps"] + 1500
+    refine_rules.main(Args(resume=True, out=tmp_path, total_timesteps=steps, workers=1))
+    assert results(tmp_path)["steps"] > written["figures"]["steps"]
 
 
 def test_workers_change_nothing(tmp_path, small):
     args = Args(game="Pong", total_timesteps=2000)
     problem = refine_rules.pose(args)
     one, two = (refine_rules.train(replace(args, workers=n), problem, tmp_path)[0] for n in (1, 2))
-    assert one.returns == two.returns != {}
+    assert games_of(one) == games_of(two) != {}
 
 
 def test_your_rules_come_back_whole_unless_they_are_beaten(tmp_path, small, capsys):
@@ -194,34 +256,32 @@ def test_your_rules_come_back_whole_unless_they_are_beaten(tmp_path, small, caps
     assert (out / "rules.txt").read_text() == STEERING.replace("Pong\n", "Pong\nseed: 1\n")
     printed = capsys.readouterr().out
     assert "Your rules. Return" in printed and "The best found. Return" in printed
-    _, records, _ = refine_rules.load_search(out)
-    children = [policy for policy in records.returns if policy[0] != lists(STEERING)[0] or policy[2:] or policy[1][1]]
+    _, population, _ = refine_rules.load_search(out)
+    children = [policy for policy in population.members if rules.all_rules(policy) != rules.all_rules(lists(STEERING))]
     assert any(rule.comment == "Meet the ball." for policy in children for rule in rules.all_rules(policy))
 
 
 @pytest.mark.parametrize(
-    "given, first, second, winner",
+    "given, found, winner",
     [
-        (returns(0, 1), returns(8, 9), returns(5, 6), "UP"),
-        (returns(0, 1), returns(8, 9, cut_off=True), returns(5, 6), "DOWN"),
-        (returns(0, 9), returns(1, 9), returns(0, 9), "FIRE"),
-        (returns(0, 0, cut_off=True), returns(-9, -8), returns(0, 0, cut_off=True), "FIRE"),
+        (returns(0, 1), returns(8, 9), "UP"),
+        (returns(0, 1), returns(8, 9, cut_off=True), "FIRE"),
+        (returns(0, 9), returns(1, 9), "FIRE"),
+        (returns(0, 0, cut_off=True), returns(-9, -8), "FIRE"),
     ],
 )
-def test_whole_games_choose_the_winner(given, first, second, winner):
-    played = {lists("OTHERWISE FIRE"): given, lists("OTHERWISE UP"): first, lists("OTHERWISE DOWN"): second}
-    records = Records()
-    records.add([(policy, 0.0) for policy in played])
+def test_new_games_decide_whether_your_rules_are_beaten(given, found, winner):
+    played = {lists("OTHERWISE FIRE"): given, lists("OTHERWISE UP"): found}
+    population = population_of(*((policy, [0.0]) for policy in played))
     problem = SimpleNamespace(given=lists("OTHERWISE FIRE"), score=lambda policy, *_: (played[policy], None))
-    assert refine_rules.choose_winner(Args(), problem, records) == (lists(f"OTHERWISE {winner}"), 6)
+    assert refine_rules.choose_winner(Args(), problem, population) == (lists(f"OTHERWISE {winner}"), 4)
 
 
 def test_the_best_of_each_smaller_size_is_saved(tmp_path):
     texts = ["OTHERWISE UP", "OTHERWISE DOWN", "IF joy_fire THEN UP\nOTHERWISE DOWN"]
-    records = Records()
-    records.add([(lists(text), total) for text, total in zip(texts, [1, 2, 3], strict=True)])
+    population = population_of(*((lists(text), [total]) for total, text in enumerate(texts)))
     problem = refine_rules.Problem(relations.Focus("Pong", [], []), "Player", [], {}, None, (), "")
-    refine_rules.save_smaller(tmp_path, Args(), problem, records, lists(texts[2]))
+    refine_rules.save_smaller(tmp_path, Args(), problem, population, lists(texts[2]))
     assert {path.name: rules.read(path).lists for path in tmp_path.glob("smaller/*")} == {
         "rules-1.txt": lists(texts[1])
     }

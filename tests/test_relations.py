@@ -328,6 +328,19 @@ def test_both_endings_and_the_same_step_reset(limit, flags, monkeypatch):
     assert (features == first).all() and (info["final_obs"] != first).any()
 
 
+def test_a_mask_resets_only_its_games():
+    envs = VectorEnv(Focus("Pong", ["y(Player)", "push_y"], ["UP"]), 2, workers=2)
+    mask = {"reset_mask": np.array([False, True])}
+    with pytest.raises(ValueError, match="must follow a reset"):
+        envs.reset(options=mask)
+    first, _ = envs.reset(seed=0)
+    for _ in range(5):
+        moved, *_ = envs.step(np.zeros(2, int))
+    features, _ = envs.reset(options=mask)
+    envs.close()
+    assert features.tolist() == [moved[0].tolist(), first[1].tolist()] != moved.tolist()
+
+
 # ---- Saved policies ----
 
 CHASER = {

@@ -29,7 +29,7 @@ ARGUMENTS = {
     "nsrl_montezuma.py": ["--load", PRETRAINED / "MontezumaRevenge/agent.pt", "--episodes", 1],
     "play.py": ["--policy", FIXTURES / "rules/refined_boxing.json", "--episodes", 1],
     "ppo_scobot.py": [*TINY_PPO, "--total-timesteps", 128, "--detector", PRETRAINED / "Pong"],
-    "refine_rules.py": ["--game", "Bowling", "--total-timesteps", 2000, "--eval-episodes", 0, "--workers", 1],
+    "refine_rules.py": ["--game", "Asterix", "--total-timesteps", 2000, "--eval-episodes", 0, "--workers", 1],
     "relations.py": ["--game", "ALE/Boxing-v5", "--pruned"],
     "rules.py": ["--policy", FIXTURES / "rules/by_hand.json"],
     "space_moc.py": ["--sequences", 8, "--steps", 2],
