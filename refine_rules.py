@@ -692,12 +692,13 @@ class Search:
         game.total += reward
         if reward:
             game.rewarded_at = game.steps
-        if ended:
+        idle = game.steps - game.rewarded_at
+        if ended or idle >= relations.STALL_STEPS:  # where nobody can stall, a rally can still be endless
             self.population.add(game.candidate, game.total)
             if game.racing:
                 self.race.finish(game)
             return True
-        if game.steps - game.rewarded_at >= STALL_SHARE * relations.stall_steps(self.focus.game):
+        if idle >= STALL_SHARE * relations.stall_steps(self.focus.game):
             self.population.ban(game.candidate.lists)
             return True
         return game.racing and self.race.falls_behind(game)

@@ -69,6 +69,8 @@ class Args:
 
 FRAME_SKIP = 4  # frames in an agent step
 MAX_FRAMES = 108_000  # a game is cut off after half an hour
+# After 2**16 frames Pong's cartridge stops play and rewrites the scores, which ALE would report as a reward.
+GIVES_UP = {"Pong": 65_200}  # frames, not counting those of the reset
 SCREEN = (210, 160, 3)  # what a detector sees; a few games have more rows
 GATE = 40.0  # pixels. Nothing moves further in one step (Pong's paddle manages 25), so a longer jump is a new object.
 UNUSED = -1  # the class of a detection that only pads its table
@@ -301,7 +303,7 @@ def make_emulator(game: str, seed: int, variant: Variant = UNCHANGED) -> ale_py.
     ale.setInt("random_seed", (int(seed) + 2**31) % 2**32 - 2**31)  # as a 32-bit integer
     ale.setInt("frame_skip", 1 if modified else FRAME_SKIP)  # a modification acts between frames
     ale.setFloat("repeat_action_probability", variant.sticky)
-    ale.setInt("max_num_frames_per_episode", MAX_FRAMES)
+    ale.setInt("max_num_frames_per_episode", min(MAX_FRAMES, GIVES_UP.get(game, MAX_FRAMES)))
     rom = gym.spec(f"ALE/{game}-v5").kwargs["game"]
     ale.loadROM(str(ale_py.roms.get_rom_path(rom)))
 

@@ -168,6 +168,15 @@ def test_a_game_that_stalls_bans_its_policy():
     assert search.population.stalled == {policy} and not search.population.members
 
 
+def test_an_endless_rally_ends_at_its_score():
+    policy = lists("OTHERWISE UP")
+    search = SimpleNamespace(population=Population(), focus=SimpleNamespace(game="Pong"))
+    game = Game(Candidate(policy, family=0), racing=False, steps=3098, total=1, rewarded_at=100)
+    assert not refine_rules.Search.is_over(search, game, 0, False)
+    assert refine_rules.Search.is_over(search, game, 0, False)
+    assert games_of(search.population) == {policy: [1]}
+
+
 @pytest.mark.parametrize("text, opposite", [("> 3", "< 4"), ("< -3", "> -4"), (">= 2.5", "< 3")])
 def test_negation_on_whole_numbers(text, opposite):
     assert refine_rules.negated(rules.parse_condition(f"x {text}")) == rules.parse_condition(f"x {opposite}")

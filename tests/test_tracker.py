@@ -81,6 +81,11 @@ def test_the_emulator_is_v5_as_registered():
         assert (ale.getRAM() == env.unwrapped.ale.getRAM()).all()
 
 
+def test_pong_is_cut_off_before_its_cartridge_rewrites_the_scores():
+    limits = [tracker.make_emulator(game, 0).getInt("max_num_frames_per_episode") for game in ("Pong", "Tennis")]
+    assert limits[0] < 4 * 16_302 and limits[1] == 108_000  # an endless rally was paid 17 points at that step
+
+
 def test_a_reset_clears_velocities():
     games = tracker.TrackedGames("Boxing", 1)
     games.reset([0], [0])
