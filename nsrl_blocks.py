@@ -1,6 +1,6 @@
 """Neural symbolic reinforcement learning in Blocks World (NSRL: Ma et al. 2021, sections 4, 5.2 and 5.3).
 
-    python nsrl_blocks.py --task ON            # within a minute: close to the optimum, and the rules that decided
+    python nsrl_blocks.py --task ON            # in half a minute: close to the optimum, and the rules that decided
     python nsrl_blocks.py --task ON --paper    # the paper's model and settings
     python nsrl_blocks.py --load pretrained/blocks/ON-rules.txt --start a,c,d/b,e --goal c,e
 
@@ -72,7 +72,7 @@ class Args:
     out: Path | None = None
     """the folder to write to (default: a new one under runs/)"""
 
-    total_timesteps: int = 80_000
+    total_timesteps: int = 60_000
     """moves to train on"""
     any_start: bool = True
     """train from every arrangement of four blocks, not only the paper's"""
@@ -82,7 +82,7 @@ class Args:
     """moves in each gradient step"""
     update_epochs: int = 3
     """passes over each batch"""
-    learning_rate: float = 3e-4
+    learning_rate: float = 2e-4
     """Adam's step size for the transformers"""
     head_learning_rate: float = 1e-2
     """Adam's step size for what turns κ into scores: its exponent, or the paper's action head"""
@@ -295,14 +295,23 @@ def renamings(task: str, state: State) -> Iterator[State]:
         yield arrange([renamed[block] for block in column] for column in state)
 
 
-def training_starts(task: str, any_start: bool, rename: bool) -> list[State]:
+def training_starts(task: str, any_start: bool) -> list[State]:
     """Four blocks, in the paper's first arrangement or (ours) in any. Never another row of the table."""
     first, *test_rows = [lettered(row) for row, _ in TABLE[task]]
-    starts = set(all_states(TRAINING_BLOCKS)) if any_start else {first}
-    if rename:
-        starts = {renamed for state in starts for renamed in renamings(task, state)}
+    arrangements = all_states(TRAINING_BLOCKS) if any_start else [first]
+    starts: set[State] = set()
+    for state in arrangements:
+        starts.update(renamings(task, state))
     held_out = set(test_rows) - {first}
     return sorted(state for state in starts - held_out if not is_solved(task, state))
+
+
+def by_names(starts: list[State]) -> list[list[State]]:
+    """The starts, in a group for each choice of four names."""
+    groups = defaultdict(list)
+    for state in starts:
+        groups[frozenset(itertools.chain(*state))].append(state)
+    return list(groups.values())
 
 
 def present(obs: Tensor) -> Tensor:
@@ -435,8 +444,8 @@ def strongest_chain(matrices: Tensor, attention: Attention, state: int, x: int, 
 
 # ---- The policy, the baseline and the critic (4.4) ----
 
-FIRST_EXPONENT = 4
-UNPROVED = 0.1  # added to κ: a chain needs about this much attention to matter
+FIRST_EXPONENT = 2
+UNPROVED = 0.05  # added to κ: a chain needs about this much attention to matter
 HIDDEN = 20  # units in a layer
 IMPOSSIBLE = -1e9  # a score; minus infinity would make the entropy NaN
 
@@ -528,6 +537,7 @@ def log_policy(agent: nn.Module, obs: Tensor) -> Tensor:
 GAMMA = 0.99
 GAE_LAMBDA = 0.95
 CLIP_COEF = 0.2
+MAX_GRAD_NORM = 0.5  # without it, one rare move can throw all the attention onto one chain for good
 MOVES_PER_ENV = 16  # a guess at an episode's length, which sets how many are played side by side
 
 
@@ -548,12 +558,15 @@ class Batch(NamedTuple):
 
 
 @torch.no_grad()
-def play(agent: nn.Module, envs: list[BlocksWorld], rng: np.random.Generator | None) -> list[list[Step]]:
+def play(
+    agent: nn.Module, envs: list[BlocksWorld], rng: np.random.Generator | None, known: dict | None = None
+) -> list[list[Step]]:
     """One episode in each environment, sampling moves with `rng`, or greedily without it."""
     episodes: list[list[Step]] = [[] for _ in envs]
     obs = [env.reset()[0] for env in envs]
     playing = list(range(len(envs)))
-    known: dict[State, np.ndarray] = {}  # states recur, and the policy is fixed meanwhile
+    if known is None:
+        known = {}  # the policy in each state met so far: states recur
     while playing:
         new = {envs[i].state: obs[i] for i in playing if envs[i].state not in known}
         if new:
@@ -656,6 +669,7 @@ def update(
 
             optimizer.zero_grad()
             loss.backward()
+            nn.utils.clip_grad_norm_(agent.parameters(), MAX_GRAD_NORM, foreach=True)
             optimizer.step()
     return entropy.item()
 
@@ -670,8 +684,9 @@ def train(task: str, kind: str, args: Args, out: Path) -> nn.Module:
     critic = make_critic(task)
     optimizer = make_optimizer(agent, critic, args)
 
-    # A head or an MLP has weights for each block, which must all be trained. A chain treats all blocks alike.
-    starts = training_starts(task, args.any_start, rename=args.paper or kind == "mlp")
+    starts = training_starts(task, args.any_start)
+    # Ours, for speed: a batch keeps to one choice of names, so that the transformers meet at most 73 states in it.
+    groups = by_names(starts) if kind == "attention" and not args.paper else [starts]
     num_envs = max(args.num_steps // MOVES_PER_ENV, 1)
     envs = [BlocksWorld(task, starts, ENTITIES) for _ in range(num_envs)]
     for env in envs:
@@ -684,10 +699,14 @@ def train(task: str, kind: str, args: Args, out: Path) -> nn.Module:
     ):
         while global_step < args.total_timesteps:
             # Play whole episodes.
+            group = groups[rng.integers(len(groups))]
+            for env in envs:
+                env.starts = group
             steps: list[Step] = []
             returns = []
+            known: dict[State, np.ndarray] = {}
             while len(steps) < args.num_steps:
-                for episode in play(agent, envs, rng):
+                for episode in play(agent, envs, rng, known):
                     steps += episode
                     returns.append(episode_return(episode))
 
@@ -726,13 +745,14 @@ RULE_WEIGHT = 10  # of a rule written without one: it makes a proved move e¹⁰
 
 Atom = tuple[str, str]  # On(X,Z) is ("On", "XZ")
 Body = tuple[Atom, ...]  # what must hold for Move(X,Y)
+STAY: Body = (("Top", "XY"),)  # a chain of Top alone ends where it began, so it proves no move
 
 
 def chain_body(chain: list[str]) -> Body:
     """Eq. 1: the chain Top, GoalOn, Top reads Top(X) ∧ GoalOn(X,Y) ∧ Top(Y)."""
     hops = len(chain) - chain.count("Top")  # Top stays where it is
     if hops == 0:
-        return (("Top", "X"),)
+        return STAY
     x, *ahead = ["X", *VARIABLES[2 : hops + 1], "Y"]
     text = ""
     for name in chain:
@@ -747,6 +767,8 @@ def find_atoms(text: str) -> Body:
 
 
 def clause(body: Body) -> str:
+    if body == STAY:
+        return "Move(X,X) ← Top(X)"
     atoms = [f"{name}({','.join(variables)})" for name, variables in body]
     return "Move(X,Y) ← " + " ∧ ".join([*atoms, "X ≠ Y"])
 
@@ -758,7 +780,10 @@ def count_groundings(body: Body, obs: Tensor, moves: Tensor, variables: str) -> 
     tensors = []
     for name, arguments in body:
         subscripts.append("n" + arguments)
-        tensors.append(facts[name] if ARITY[name] == 2 else facts[name].diagonal(dim1=1, dim2=2))
+        if len(arguments) == 2:
+            tensors.append(facts[name])
+        else:
+            tensors.append(facts[name].diagonal(dim1=1, dim2=2))
     equation = ",".join([*subscripts, "nXY"]) + "->n" + variables  # for a chain, the matrix product of Eq. 4
     return torch.einsum(equation, *tensors, without_diagonal(moves))
 
@@ -799,10 +824,12 @@ class Rules(nn.Module):
 def parse_rule(line: str, task: str) -> tuple[Body, float]:
     """As printed, in any letter case. The weight may be left out, <- or :- may stand for ←, and & or AND for ∧."""
     text = "".join(line.upper().replace(" AND ", "&").split())
-    parts = re.fullmatch(r"([-+]?\d*\.?\d+)?MOVE\(X,Y\)(?:←|<-|:-)(.+?)\.?", text)
+    parts = re.fullmatch(r"([-+]?\d*\.?\d+)?MOVE\(X,([XY])\)(?:←|<-|:-)(.+?)\.?", text)
     if not parts:
         raise ValueError("a rule reads like 10 Move(X,Y) <- Top(X) & Floor(Y)")
-    weight, conditions = parts.groups()
+    weight, target, conditions = parts.groups(default=str(RULE_WEIGHT))
+    if target == "X":
+        return STAY, float(weight)
     unread = re.sub(f"{ATOM}|X(≠|!=)Y|TRUE|[∧&,]", "", conditions)
     if unread:
         raise ValueError(f"cannot read {unread}; a condition reads like On(X,Z), with one letter for each variable")
@@ -813,11 +840,11 @@ def parse_rule(line: str, task: str) -> tuple[Body, float]:
         if name not in ARITY or (name == "GoalOn" and task != "ON"):
             raise ValueError(f"{name} is no predicate; there are On, Top, Above, Below, Floor and, in ON, GoalOn")
         if len(variables) != ARITY[name]:
-            raise ValueError(f"{name} takes {ARITY[name]} variables, not {len(variables)}")
+            raise ValueError(f"{name} is written like {HOP_ATOMS[name].format(x='X', y='Z')}")
         body.append((name, variables))
     if len(variables_of(tuple(body))) > len(VARIABLES):
         raise ValueError(f"a rule can have at most {len(VARIABLES)} variables")
-    return tuple(body), float(weight or RULE_WEIGHT)
+    return tuple(body), float(weight)
 
 
 def variables_of(body: Body) -> str:
@@ -838,7 +865,7 @@ def make_env(agent: nn.Module, task: str, start: State) -> BlocksWorld:
     return BlocksWorld(task, [start], None if isinstance(agent, Rules) else ENTITIES)
 
 
-def evaluate(agent: nn.Module, task: str, args: Args) -> tuple[dict, Tensor]:
+def evaluate(agent: nn.Module, task: str, args: Args) -> tuple[dict, list[np.ndarray]]:
     """Print the task's rows of Table 2. Returns their figures, and some of the states visited."""
     rng = np.random.default_rng([args.seed, 1])  # not training's stream
     figures: dict[str, Any] = defaultdict(dict)
@@ -860,7 +887,7 @@ def evaluate(agent: nn.Module, task: str, args: Args) -> tuple[dict, Tensor]:
         figures["optimal"][row] = optimal
         for episode in episodes[:EPISODES_EXPLAINED]:
             visited += [step.obs for step in episode[:-1]]  # the last move is never made
-    return dict(figures), torch.from_numpy(np.stack(visited))
+    return dict(figures), visited
 
 
 @torch.no_grad()
@@ -919,10 +946,11 @@ def surest_rules(agent: NSRL, visited: Tensor, count: int) -> Rules:
 
 def report(agent: nn.Module, task: str, args: Args) -> dict[str, Any]:
     """Print the table, and then the rules of an agent that attends to chains."""
-    figures, visited = evaluate(agent, task, args)
+    figures, observations = evaluate(agent, task, args)
     if not isinstance(agent, NSRL):
         return figures
 
+    visited = torch.from_numpy(np.stack(observations))
     if agent.paper:
         rules = surest_rules(agent, visited, args.max_rules)
         notes = [""] * len(rules.bodies)
@@ -1009,7 +1037,9 @@ def parse_start(text: str, task: str, kind: str, goal: str | None = None) -> tup
     if len(blocks) > most:
         raise ValueError(f"--start has {len(blocks)} blocks; a network takes at most 7, and a rules.txt {MAX_BLOCKS}")
 
-    pair = ["a", "b"] if goal is None else [name.strip() for name in goal.lower().split(",")]
+    pair = ["a", "b"]
+    if goal is not None:
+        pair = [name.strip() for name in goal.lower().split(",")]
     if len(pair) != 2 or pair[0] == pair[1]:
         raise ValueError(f"--goal must be two different blocks, as in c,e, not {goal!r}")
     goal_blocks = [name for name in pair if name in blocks]
@@ -1038,7 +1068,8 @@ def find_bindings(body: Body, state: Tensor, x: int, y: int) -> list[dict[str, i
     move_only[0, x, y] = 1
     variables = variables_of(body)
     holds = count_groundings(body, state, move_only, variables[2:])[0]  # an axis for each variable but X and Y
-    return [dict(zip(variables, [x, y, *others], strict=True)) for others in holds.nonzero().tolist()]
+    groundings = [[x, y, *others] for others in holds.nonzero().tolist()]
+    return [dict(zip(variables, entities, strict=True)) for entities in groundings]
 
 
 def explain(agent: nn.Module, task: str, obs: np.ndarray, x: int, y: int, names: list[str]) -> list[str]:
@@ -1133,42 +1164,8 @@ def read_checkpoint(path: Path | str) -> dict[str, Any]:
     return saved
 
 
-def from_format_1(saved: dict[str, Any]) -> tuple[nn.Module, str]:
-    """Format 1 has rules as chains, and NSRL with the paper's head and one transformer for all the hops."""
-    if saved["reasoner"] == "chains":
-        weights = saved["weights"]["weights"].view(len(saved["chains"]))
-        return Rules([chain_body(chain) for chain in saved["chains"]], weights.tolist()), "rules"
-    agent = NSRL(saved["task"], paper=True)
-    agent.reasoner.first_value = 1
-    released = nn.ModuleDict({"over_predicates": Transformer(ENTITIES**2), "over_paths": agent.reasoner.over_paths})
-    released["head"] = agent.head
-    released.load_state_dict(saved["weights"])
-    agent.reasoner.over_predicates = nn.ModuleList([released["over_predicates"]] * HOPS)
-    return agent, "attention"
-
-
-def load(path: Path | str) -> tuple[nn.Module, Any, Any]:
-    """The agent in a checkpoint, its task and its kind of reasoner."""
-    saved = read_checkpoint(path)
-    try:
-        task, kind = saved["task"], saved["reasoner"]
-        if saved["format"] == 1 and kind in ("attention", "chains"):
-            agent, kind = from_format_1(saved)
-        else:
-            agent = make_agent(task, kind, saved.get("paper", False))
-            agent.load_state_dict(saved["weights"])
-        first_row, _ = TABLE[task][0]
-        obs = ground(task, lettered(first_row), ENTITIES)
-        scores = agent(torch.from_numpy(obs)[None])
-    except (KeyError, TypeError, ValueError, RuntimeError):
-        raise ValueError(f"{path} is damaged: its task, reasoner, rules and weights do not fit together") from None
-    if not scores.isfinite().all():
-        raise ValueError(f"{path} has weights that are not finite numbers")
-    return agent, task, kind
-
-
-def load_rules(path: Path | str, task: str | None) -> tuple[nn.Module, Any, Any]:
-    """The same of a rules.txt: a line such as `task: ON`, unless `task` is given, and then a rule on each line."""
+def read_rules(path: Path | str, task: str | None) -> tuple[nn.Module, Any, Any]:
+    """A line such as `task: ON`, and then a rule on each line. # begins a comment."""
     data = Path(path).read_bytes()
     encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     bodies = []
@@ -1189,6 +1186,42 @@ def load_rules(path: Path | str, task: str | None) -> tuple[nn.Module, Any, Any]
     if not bodies:
         raise ValueError(f"{path} has no rules")
     return Rules(bodies, weights), task, "rules"
+
+
+def from_format_1(saved: dict[str, Any]) -> tuple[nn.Module, str]:
+    """Format 1 has rules as chains, and NSRL with the paper's head and one transformer for all the hops."""
+    if saved["reasoner"] == "chains":
+        weights = saved["weights"]["weights"].view(len(saved["chains"]))
+        return Rules([chain_body(chain) for chain in saved["chains"]], weights.tolist()), "rules"
+    agent = NSRL(saved["task"], paper=True)
+    agent.reasoner.first_value = 1
+    released = nn.ModuleDict({"over_predicates": Transformer(ENTITIES**2), "over_paths": agent.reasoner.over_paths})
+    released["head"] = agent.head
+    released.load_state_dict(saved["weights"])
+    agent.reasoner.over_predicates = nn.ModuleList([released["over_predicates"]] * HOPS)
+    return agent, "attention"
+
+
+def load(path: Path | str, task: str | None = None) -> tuple[nn.Module, Any, Any]:
+    """The agent in a checkpoint or a rules.txt, its task and its kind. `task` is for rules that do not name theirs."""
+    if Path(path).suffix.lower() == ".txt":
+        return read_rules(path, task)
+    saved = read_checkpoint(path)
+    try:
+        task, kind = str(saved["task"]), saved["reasoner"]
+        if saved["format"] == 1 and kind in ("attention", "chains"):
+            agent, kind = from_format_1(saved)
+        else:
+            agent = make_agent(task, kind, saved.get("paper", False))
+            agent.load_state_dict(saved["weights"])
+        first_row, _ = TABLE[task][0]
+        obs = ground(task, lettered(first_row), ENTITIES)
+        scores = agent(torch.from_numpy(obs)[None])
+    except (KeyError, TypeError, ValueError, RuntimeError):
+        raise ValueError(f"{path} is damaged: its task, reasoner, rules and weights do not fit together") from None
+    if not scores.isfinite().all():
+        raise ValueError(f"{path} has weights that are not finite numbers")
+    return agent, task, kind
 
 
 # ---- The run ----
@@ -1264,8 +1297,7 @@ def main(args: Args) -> None:
     check(args)
     torch.set_num_threads(1)  # the tensors are too small to share out
     if args.load:
-        is_text = Path(args.load).suffix.lower() == ".txt"
-        agent, task, kind = load_rules(args.load, args.task) if is_text else load(args.load)
+        agent, task, kind = load(args.load, args.task)
         if args.task not in (None, task):
             raise ValueError(f"{args.load} is for --task {task}, not {args.task}")
         if args.reasoner not in (None, kind):

@@ -3,7 +3,8 @@
     python benchmarks/nsrl_ablations.py runs/montezuma runs/blocks
 
 Montezuma's Revenge   untrained_meta_returns, _lengths and _cut_off: the controller under new meta-controllers
-Blocks World          uniform_attention: Table 2 with the attention made uniform; large: `chains` on 10 to 50 blocks
+Blocks World          uniform_attention: Table 2 with the attention made uniform; rules_alone: Table 2 played by the
+                      printed rules; large: those rules on 10 to 50 blocks
 """
 
 import json
@@ -20,6 +21,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 import nsrl_blocks as blocks  # noqa: E402
 import nsrl_montezuma as montezuma  # noqa: E402
 
+EPISODES = 100  # from each row of Table 2, at most
 LARGE_SIZES = (10, 20, 50)  # blocks
 LARGE_TRIES = 30
 FEWEST_COLUMNS, MOST_COLUMNS = 3, 7
@@ -41,21 +43,18 @@ def untrained_meta(path: Path, settings: dict[str, Any]) -> dict[str, Any]:
     return {"untrained_meta_returns": returns, "untrained_meta_lengths": lengths, "untrained_meta_cut_off": cut_off}
 
 
-class UniformAttention(blocks.Attention):
-    def attend(self, matrices: Tensor) -> tuple[Tensor, Tensor]:
+class Uniform(blocks.Reasoner):
+    def forward(self, matrices: Tensor) -> blocks.Attention:
         states, predicates, _, _ = matrices.shape
         on_predicates = torch.full((states, blocks.HOPS, predicates), 1 / predicates)
         on_lengths = torch.full((states, blocks.HOPS), 1 / blocks.HOPS)
-        return on_predicates, on_lengths
+        return blocks.Attention(on_predicates, on_lengths)
 
 
-def uniform_attention(agent: blocks.Attention, args: blocks.Args, task: str) -> dict[str, Any]:
-    """What the attention adds: the same head without it."""
-    uniform = UniformAttention()
-    uniform.head = agent.head
-    figures, _ = blocks.evaluate(uniform, task, args)
-    print(f"With uniform attention: {np.mean(list(figures['returns'].values())):.3f}")
-    return {"uniform_attention": figures}
+def table_2(agent: torch.nn.Module, args: blocks.Args, task: str, label: str) -> dict[str, Any]:
+    figures, _ = blocks.evaluate(agent, task, args)
+    print(f"{label}: {np.mean(list(figures['returns'].values())):.3f}")
+    return figures
 
 
 def random_state(size: int, rng: np.random.Generator) -> blocks.State:
@@ -65,7 +64,7 @@ def random_state(size: int, rng: np.random.Generator) -> blocks.State:
     return blocks.arrange(np.split(shuffled, np.sort(cuts)))
 
 
-def many_blocks(agent: blocks.Chains, args: blocks.Args, task: str) -> dict[str, Any]:
+def many_blocks(agent: torch.nn.Module, args: blocks.Args, task: str) -> dict[str, Any]:
     """Greedy play from random arrangements of far more blocks than training had."""
     rng = np.random.default_rng(args.seed)
     large = {}
@@ -84,15 +83,25 @@ def many_blocks(agent: blocks.Chains, args: blocks.Args, task: str) -> dict[str,
     return {"large": large}
 
 
-def ablate(path: Path, settings: dict[str, Any]) -> dict[str, Any]:
+def ablate(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
+    path = Path(settings["load"] or folder / "agent.pt")
     if "controller" in settings:
         return untrained_meta(path, settings)
-    agent, task, _ = blocks.load(path)
-    if isinstance(agent, blocks.Attention):
-        return uniform_attention(agent, blocks.Args(**settings), task)
-    if isinstance(agent, blocks.Chains):
-        return many_blocks(agent, blocks.Args(**settings), task)
-    return {}
+    args = blocks.Args(seed=settings["seed"], reasoner="ablated", episodes=min(settings["episodes"], EPISODES))
+    agent, task, _ = blocks.load(path, settings["task"])
+    if isinstance(agent, blocks.Rules):
+        return many_blocks(agent, args, task)
+    if not isinstance(agent, blocks.NSRL):
+        return {}
+
+    figures = {}
+    if not agent.paper and settings["start"] is None:  # a head's chains are no policy, and a trace saves no rules
+        rules, _, _ = blocks.load(folder / "rules.txt")
+        figures["rules_alone"] = table_2(rules, args, task, "With the printed rules alone")
+        figures |= many_blocks(rules, args, task)
+    agent.reasoner = Uniform(len(agent.names), blocks.ENTITIES, embed=False)
+    figures["uniform_attention"] = table_2(agent, args, task, "With uniform attention")
+    return figures
 
 
 def main(folders: list[Path], /) -> None:
@@ -106,7 +115,7 @@ def main(folders: list[Path], /) -> None:
             settings = results["args"]
             if "controller" not in settings and "reasoner" not in settings:
                 raise ValueError(f"{folder} is not a run of nsrl_blocks.py or nsrl_montezuma.py")
-            results |= ablate(Path(settings["load"] or folder / "agent.pt"), settings)
+            results |= ablate(folder, settings)
             blocks.write_file(folder / "results.json", json.dumps(results, indent=1).encode() + b"\n")
 
 

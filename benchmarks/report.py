@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 
 ROOT = Path(__file__).resolve().parent.parent
 SEEDS, GAMES = (1, 2, 3), ("pong", "boxing")
-TASKS, REASONERS = ("UNSTACK", "STACK", "ON"), ("attention", "chains", "mlp")
+TASKS, REASONERS = ("UNSTACK", "STACK", "ON"), ("attention", "mlp")
 EMPTY = "—"
 # The SCoBots paper's Table 1. Columns: full with 2 layers and with 1, then pruned with 2 and with 1.
 TABLE_1 = {
@@ -221,24 +221,44 @@ class Report:
         def overall(runs: list[str], figure: str = "returns") -> str:
             return self.mean(runs, lambda run: np.mean([*run[figure].values()]), ".3f")
 
+        columns = {"paper": [1], "attention": SEEDS, "mlp": SEEDS}
         rows = []
         for task in TASKS:
             for start, paper in TABLE_2[task].items():
-                optimum = self.one(f"blocks-{task}-chains-1", key("optimal", start), ".3f")
+                optimum = self.one(f"blocks-{task}-attention-1", key("optimal", start), ".3f")
                 row = [task, start, optimum, f"{paper:.3f}"]
-                for reasoner in REASONERS:
-                    row.append(self.mean(names(reasoner, [task]), key("returns", start), ".3f"))
+                for reasoner, seeds in columns.items():
+                    row.append(self.mean(names(reasoner, [task], seeds), key("returns", start), ".3f"))
                 rows.append(row)
 
-        optimum = overall(names("chains", seeds=[1]), "optimal")
+        optimum = overall(names("attention", seeds=[1]), "optimal")
         published = np.mean([list(starts.values()) for starts in TABLE_2.values()])
-        means = ["Mean", "", optimum, f"{published:.3f}"]
-        times = ["Seconds to train", "", "", ""]
+        means = ["Mean", "", optimum, f"{published:.3f}", overall(names("paper", seeds=[1]))]
         for reasoner in REASONERS:
             by_seed = [overall(names(reasoner, seeds=[seed])) for seed in SEEDS]
             means.append(f"**{overall(names(reasoner))}** ({', '.join(by_seed)})")
-            times.append(self.mean(names(reasoner), key("train_seconds"), ".0f"))
-        return markdown("Task|Start|Optimum|Paper|attention|chains|mlp", [*rows, means, times])
+        return markdown("Task|Start|Optimum|Paper|`--paper`, cut short|attention|mlp", [*rows, means])
+
+    def blocks_rules(self) -> str:
+        def mean_return(*path: str) -> Get:
+            return lambda run: np.mean([*key(*path, "returns")(run).values()])
+
+        def solved(run: Any) -> int:
+            return sum(size["solved"] for size in run["large"].values())
+
+        columns: list[tuple[Get, str]] = [
+            (lambda run: len(run["rules"]), "d"),
+            (key("agreement"), ".0%"),
+            (mean_return(), ".3f"),
+            (mean_return("rules_alone"), ".3f"),
+            (mean_return("uniform_attention"), ".2f"),
+            (solved, "d"),
+        ]
+        rows = []
+        for task in TASKS:
+            rows.append([task, *(self.each(f"blocks-{task}-attention-{{}}", get, form) for get, form in columns)])
+        header = "Task|Rules|Agreement|Return|Rules alone|Uniform attention|Large worlds solved, of 90"
+        return markdown(header, rows)
 
     def montezuma(self) -> str:
         def solved_at(run: Any) -> str:

@@ -150,7 +150,13 @@ def blocks() -> Stages:
     jobs = []
     for task, reasoner, seed in itertools.product(report.TASKS, report.REASONERS, SEEDS):
         command = f"nsrl_blocks.py --task {task} --reasoner {reasoner} --seed {seed}"
+        if reasoner == "mlp":  # the baseline needs longer
+            command += " --total-timesteps 160000 --num-steps 1000"
+            if task == "ON":
+                command += " --no-any-start"
         jobs.append([(f"blocks-{task}-{reasoner}-{seed}", command)])
+    for task in report.TASKS:
+        jobs.append([(f"blocks-{task}-paper-1", f"nsrl_blocks.py --task {task} --paper --total-timesteps 60000")])
     return [jobs]
 
 
