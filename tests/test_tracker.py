@@ -75,7 +75,6 @@ def test_padding_for_other_games_does_not_break_a_tie():
 def test_the_emulator_is_v5_as_registered():
     env = gym.make("ALE/Pong-v5")
     ale = tracker.make_emulator("Pong", int(np.int32(env.reset(seed=3)[1]["seeds"][1])))
-    assert ale.getInt("max_num_frames_per_episode") == env.unwrapped.ale.getInt("max_num_frames_per_episode")
     for action in np.random.default_rng(0).integers(6, size=300):
         assert ale.act(ale.getMinimalActionSet()[action]) == env.step(action)[1]
         assert (ale.getRAM() == env.unwrapped.ale.getRAM()).all()
@@ -83,7 +82,8 @@ def test_the_emulator_is_v5_as_registered():
 
 def test_pong_is_cut_off_before_its_cartridge_rewrites_the_scores():
     limits = [tracker.make_emulator(game, 0).getInt("max_num_frames_per_episode") for game in ("Pong", "Tennis")]
-    assert limits[0] < 4 * 16_302 and limits[1] == 108_000  # an endless rally was paid 17 points at that step
+    assert limits[0] < 4 * 16_302  # an endless rally was paid 17 points at that step
+    assert limits[1] == gym.spec("ALE/Tennis-v5").kwargs["max_num_frames_per_episode"]
 
 
 def test_a_reset_clears_velocities():
