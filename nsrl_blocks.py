@@ -17,6 +17,7 @@ sharpens the attention, and training starts from any arrangement.
 Shapes: N states, P predicates, E entities, T hops, R rules.
 """
 
+import argparse
 import codecs
 import contextlib
 import gc
@@ -32,6 +33,7 @@ import sys
 import textwrap
 import threading
 import time
+import unicodedata
 import zipfile
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
@@ -71,6 +73,8 @@ class Args:
     """seeds the weights, the starts and the moves"""
     out: Path | None = None
     """the folder to write to (default: a new one under runs/)"""
+    resume: bool = False
+    """continue the run in --out; its settings become the defaults"""
 
     total_timesteps: int = 60_000
     """moves to train on"""
@@ -100,8 +104,12 @@ class Args:
     """evaluation episodes from each start"""
 
     def __init__(self, **given: Any) -> None:
-        """A preset changes the defaults, and whatever is given still wins."""
-        preset = PAPER if given.get("paper") else {}
+        """A preset or a saved run changes the defaults, and whatever is given still wins."""
+        preset = {}
+        if given.get("resume") and given.get("out"):
+            preset = read_training(Path(given["out"], "agent.pt"))["args"]
+        elif given.get("paper"):
+            preset = PAPER
         for name, value in (preset | given).items():
             getattr(Args, name)  # a misspelt name fails here
             setattr(self, name, value)
@@ -539,6 +547,7 @@ GAE_LAMBDA = 0.95
 CLIP_COEF = 0.2
 MAX_GRAD_NORM = 0.5  # without it, one rare move can throw all the attention onto one chain for good
 MOVES_PER_ENV = 16  # a guess at an episode's length, which sets how many are played side by side
+SAVE_PERIOD = 50  # batches
 
 
 class Step(NamedTuple):
@@ -555,6 +564,16 @@ class Batch(NamedTuple):
     logprobs: Tensor
     advantages: Tensor
     returns: Tensor
+
+
+@dataclass
+class Run:
+    """What a checkpoint holds. The optimiser is not saved."""
+
+    agent: nn.Module
+    critic: nn.Module
+    steps: int = 0
+    train_seconds: float = 0.0
 
 
 @torch.no_grad()
@@ -664,7 +683,7 @@ def update(
             policy_loss = clipped_loss(log_ratio.exp(), batch.advantages[rows], CLIP_COEF)
             value_loss = nn.functional.mse_loss(critic(batch.obs[rows]), batch.returns[rows])
             loss = policy_loss - ent_coef * entropy + value_loss
-            if isinstance(agent, NSRL):
+            if isinstance(agent, NSRL) and sharpen_coef > 0:
                 loss = loss + sharpen_coef * agent.attention.entropy().mean()
 
             optimizer.zero_grad()
@@ -674,30 +693,30 @@ def update(
     return entropy.item()
 
 
-def train(task: str, kind: str, args: Args, out: Path) -> nn.Module:
-    """Train an agent of this kind, and save it after each batch."""
+def train(run: Run, task: str, args: Args, out: Path) -> None:
     from torch.utils.tensorboard import SummaryWriter  # slow to import, and --help does not need it
 
-    torch.manual_seed(args.seed)
-    rng = np.random.default_rng(args.seed)
-    agent = make_agent(task, kind, args.paper)
-    critic = make_critic(task)
+    agent, critic = run.agent, run.critic
+    start_time = time.perf_counter() - run.train_seconds
+    rng = np.random.default_rng([args.seed, run.steps])
     optimizer = make_optimizer(agent, critic, args)
 
     starts = training_starts(task, args.any_start)
     # Ours, for speed: a batch keeps to one choice of names, so that the transformers meet at most 73 states in it.
-    groups = by_names(starts) if kind == "attention" and not args.paper else [starts]
+    groups = by_names(starts) if isinstance(agent, NSRL) and not agent.paper else [starts]
     num_envs = max(args.num_steps // MOVES_PER_ENV, 1)
     envs = [BlocksWorld(task, starts, ENTITIES) for _ in range(num_envs)]
     for env in envs:
         env.reset(seed=int(rng.integers(2**31)))
 
-    global_step = 0
     with (
-        SummaryWriter(str(out)) as writer,
-        tqdm(total=args.total_timesteps, unit="move", mininterval=1) as bar,
+        SummaryWriter(str(out), purge_step=run.steps + 1) as writer,
+        tqdm(total=args.total_timesteps, initial=run.steps, unit="move", mininterval=1) as bar,
     ):
-        while global_step < args.total_timesteps:
+        iteration = 0
+        while run.steps < args.total_timesteps:
+            iteration += 1
+
             # Play whole episodes.
             group = groups[rng.integers(len(groups))]
             for env in envs:
@@ -712,17 +731,18 @@ def train(task: str, kind: str, args: Args, out: Path) -> nn.Module:
 
             # Learn from them.
             batch = make_batch(agent, critic, steps)
-            progress = global_step / args.total_timesteps
+            progress = run.steps / args.total_timesteps
             entropy = update(agent, critic, optimizer, batch, args, progress)
-            global_step += len(steps)
+            run.steps += len(steps)
+            run.train_seconds = time.perf_counter() - start_time
 
             # Save and report.
-            save(out / "agent.pt", agent, task, kind)
-            writer.add_scalar("charts/episodic_return", np.mean(returns), global_step)
-            writer.add_scalar("losses/entropy", entropy, global_step)
+            if iteration % SAVE_PERIOD == 0:
+                save(out / "agent.pt", run, args)
+            writer.add_scalar("charts/episodic_return", np.mean(returns), run.steps)
+            writer.add_scalar("losses/entropy", entropy, run.steps)
             bar.set_postfix_str(f"return {np.mean(returns):.3f}", refresh=False)
             bar.update(len(steps))
-    return agent
 
 
 # ---- Rules as text (5.3), which can also act alone ----
@@ -742,6 +762,7 @@ HOP_ATOMS = {
 ATOM = r"(\w+)\(([A-Z](?:,[A-Z])?)\)"  # a predicate, and its one or two variables
 ARITY = {"On": 2, "Top": 1, "Above": 2, "Below": 2, "Floor": 1, "GoalOn": 2}
 RULE_WEIGHT = 10  # of a rule written without one: it makes a proved move e¹⁰ times as likely
+MAX_WEIGHT = 1_000_000  # keeps every score finite
 
 Atom = tuple[str, str]  # On(X,Z) is ("On", "XZ")
 Body = tuple[Atom, ...]  # what must hold for Move(X,Y)
@@ -823,11 +844,17 @@ class Rules(nn.Module):
 
 def parse_rule(line: str, task: str) -> tuple[Body, float]:
     """As printed, in any letter case. The weight may be left out, <- or :- may stand for ←, and & or AND for ∧."""
+    if block := re.search(r"[(,]\s*([a-g])\s*[,)]", line):  # it would pass for a variable
+        raise ValueError(f"{block[1]} names a block, and a rule has only variables; reach the goal's blocks by GoalOn")
+    if re.search(r"\b(OR|NOT)\b", line.upper()):
+        raise ValueError("a rule has no OR or NOT; write two rules, or one with a negative weight")
     text = "".join(line.upper().replace(" AND ", "&").split())
     parts = re.fullmatch(r"([-+]?\d*\.?\d+)?MOVE\(X,([XY])\)(?:←|<-|:-)(.+?)\.?", text)
     if not parts:
         raise ValueError("a rule reads like 10 Move(X,Y) <- Top(X) & Floor(Y)")
     weight, target, conditions = parts.groups(default=str(RULE_WEIGHT))
+    if abs(float(weight)) > MAX_WEIGHT:
+        raise ValueError(f"a weight must be between -{MAX_WEIGHT} and {MAX_WEIGHT}")
     if target == "X":
         return STAY, float(weight)
     unread = re.sub(f"{ATOM}|X(≠|!=)Y|TRUE|[∧&,]", "", conditions)
@@ -1124,15 +1151,23 @@ def solve(agent: nn.Module, task: str, text: str, start: State, names: list[str]
 # ---- Checkpoints and rule files ----
 
 FORMAT = 2
+NOT_SAVED = ("load", "start", "goal", "out", "resume")  # these settings belong to one command
 
 
-def save(path: Path, agent: nn.Module, task: str, kind: str) -> None:
+def save(path: Path, run: Run, args: Args) -> None:
+    training = {
+        "args": {name: value for name, value in asdict(args).items() if name not in NOT_SAVED},
+        "critic": run.critic.state_dict(),
+        "steps": run.steps,
+        "train_seconds": run.train_seconds,
+    }
     checkpoint = {
         "format": FORMAT,
-        "task": task,
-        "reasoner": kind,
-        "paper": isinstance(agent, NSRL) and agent.paper,
-        "weights": agent.state_dict(),
+        "task": args.task,
+        "reasoner": args.reasoner,
+        "paper": args.paper,
+        "weights": run.agent.state_dict(),
+        "training": training,
     }
     buffer = io.BytesIO()
     torch.save(checkpoint, buffer)
@@ -1164,13 +1199,22 @@ def read_checkpoint(path: Path | str) -> dict[str, Any]:
     return saved
 
 
+def read_training(path: Path) -> dict[str, Any]:
+    """The part of a checkpoint that only --resume needs."""
+    saved = read_checkpoint(path)
+    if "training" not in saved:
+        raise ValueError(f"{path} has no critic or settings, so it is for --load and cannot be resumed")
+    return saved["training"]
+
+
 def read_rules(path: Path | str, task: str | None) -> tuple[nn.Module, Any, Any]:
     """A line such as `task: ON`, and then a rule on each line. # begins a comment."""
     data = Path(path).read_bytes()
     encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    text = unicodedata.normalize("NFC", data.decode(encoding, errors="replace"))  # ≠ can be saved as two characters
     bodies = []
     weights = []
-    for number, commented in enumerate(data.decode(encoding, errors="replace").splitlines(), 1):
+    for number, commented in enumerate(text.splitlines(), 1):
         line = commented.partition("#")[0].strip()
         if header := re.fullmatch(r"TASK\s*:\s*(UNSTACK|STACK|ON)", line.upper()):
             task = header[1]
@@ -1224,9 +1268,21 @@ def load(path: Path | str, task: str | None = None) -> tuple[nn.Module, Any, Any
     return agent, task, kind
 
 
+def load_run(path: Path, args: Args) -> Run:
+    training = read_training(path)
+    for name in "task", "reasoner", "paper":
+        if getattr(args, name) != training["args"][name]:
+            raise ValueError(f"{path} was trained with --{name} {training['args'][name]}, which cannot change")
+    agent, task, _ = load(path)
+    critic = make_critic(task)
+    critic.load_state_dict(training["critic"])
+    return Run(agent, critic, training["steps"], training["train_seconds"])
+
+
 # ---- The run ----
 
 LIBRARIES = ("gymnasium", "numpy", "torch")
+OUTPUTS = ("rules.txt", "results.json")
 # The least and the greatest value of each setting.
 RANGES = {
     "seed": (0, 2**63 - 1),
@@ -1255,6 +1311,8 @@ def check(args: Args) -> None:
         raise ValueError(f"--task must be UNSTACK, STACK or ON, not {args.task!r}")
     if args.reasoner not in (None, "attention", "mlp"):
         raise ValueError(f"--reasoner must be attention or mlp, not {args.reasoner!r}")
+    if args.resume and (args.load or not args.out):
+        raise ValueError("--resume needs --out, the folder of the run to continue, and no --load")
 
 
 @contextlib.contextmanager
@@ -1293,6 +1351,16 @@ def quote(path: Path) -> str:
     return f'"{path}"' if sys.platform == "win32" else shlex.quote(str(path))
 
 
+def start_run(task: str, kind: str, args: Args, out: Path) -> Run:
+    torch.manual_seed(args.seed)
+    if not args.resume:
+        return Run(make_agent(task, kind, args.paper), make_critic(task))
+    run = load_run(out / "agent.pt", args)
+    for file in OUTPUTS:  # they would pass for this run's
+        (out / file).unlink(missing_ok=True)
+    return run
+
+
 def main(args: Args) -> None:
     check(args)
     torch.set_num_threads(1)  # the tensors are too small to share out
@@ -1313,28 +1381,42 @@ def main(args: Args) -> None:
 
     name = f"{task}__nsrl_blocks__{args.seed}"
     out = Path(args.out or Path("runs") / f"{name}__{time.time_ns() // 1_000_000}")
-    with claim_folder(out, "agent.pt", "rules.txt", "results.json"):
+    in_the_way = [] if args.resume else ["agent.pt", *OUTPUTS]
+    with claim_folder(out, *in_the_way):
         print(f"Writing to {out}")
         figures: dict[str, Any] = {}
+        if not args.load:
+            run = start_run(task, kind, args, out)
+            try:
+                train(run, task, args, out)
+            finally:
+                if run.steps > 0:
+                    save(out / "agent.pt", run, args)
+            agent = run.agent
+            figures = {"steps": run.steps, "train_seconds": run.train_seconds}
+        if args.start is None:
+            figures |= report(agent, task, args)
+        else:
+            figures |= solve(agent, task, args.start, start, names)
         try:
-            if not args.load:
-                began = time.perf_counter()
-                agent = train(task, kind, args, out)
-                figures["train_seconds"] = time.perf_counter() - began
-            if args.start is None:
-                figures |= report(agent, task, args)
-            else:
-                figures |= solve(agent, task, args.start, start, names)
             if "rules" in figures:
                 lines = [f"task: {task}", "", *figures["rules"], ""]
                 write_file(out / "rules.txt", "\n".join(lines).encode())
             save_results(out, args, **figures)
-        except OSError:  # a full disk: keep the agent, but leave nothing in the way of the same command
+        except OSError:  # a full disk: leave nothing in the way of the same --load
             (out / "rules.txt").unlink(missing_ok=True)
-            if (out / "agent.pt").exists():
-                (out / "agent.pt").replace(out / "unfinished.pt")
             raise
     print(f"Next: python nsrl_blocks.py --load {quote(args.load or out / 'agent.pt')} --start a,c,d/b,e")
+
+
+def parse_args() -> Args:
+    """Read first the flags that choose the defaults, so that --help shows those that the run would take."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+    parser.add_argument("--paper", action="store_true")
+    parser.add_argument("--resume", action="store_true")
+    parser.add_argument("--out", type=Path)
+    given, _ = parser.parse_known_args()
+    return tyro.cli(Args, default=Args(**vars(given)))
 
 
 if __name__ == "__main__":
@@ -1343,8 +1425,8 @@ if __name__ == "__main__":
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Slurm's way to stop a job acts as Ctrl-C
     threading.excepthook = lambda _: None  # TensorBoard's thread would print an error that it also hands to this one
     try:
-        main(tyro.cli(Args, default=Args(paper="--paper" in sys.argv)))
+        main(parse_args())
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
-        sys.exit("Interrupted. If training had begun, the folder named above has the latest agent.pt, for --load.")
+        sys.exit("Interrupted. If training had begun, continue with --resume --out, and the folder named above.")

@@ -206,7 +206,7 @@ def run(job: Job, results: Path) -> None:
         if script == "kmeans_classifier.py":
             flags.append("--overwrite")
         checkpoints = [*(ROOT / out).glob("*.pt"), *(ROOT / out).glob("search.json")]
-        if script != "nsrl_blocks.py" and checkpoints:
+        if checkpoints:
             flags.append("--resume")
         elif (ROOT / out).exists():
             shutil.rmtree(ROOT / out)  # what an interrupted run left, and cannot be continued

@@ -4,6 +4,7 @@ import importlib
 import itertools
 import json
 import re
+import signal
 import sys
 from pathlib import Path
 
@@ -191,12 +192,19 @@ def test_ppo_agrees_with_ppo_scobots():
     assert blocks.clipped_loss(ratio, advantages, 0.2) == ppo_scobot.clipped_loss(ratio, advantages, 0.2)
 
 
+def trained(args, out):
+    run = blocks.start_run(args.task, args.reasoner, args, out)
+    blocks.train(run, args.task, args, out)
+    blocks.save(out / "agent.pt", run, args)
+    return run.agent
+
+
 def test_ppo_teaches_the_attention_a_rule_and_sharpens_it(tmp_path, monkeypatch):
     start = lettered("a/b/c")
     state = matrices(start, 8)
     monkeypatch.setattr(blocks, "training_starts", lambda *_, **__: [start])
-    args = Args(total_timesteps=1200, num_steps=100, learning_rate=1e-3, sharpen_coef=0.3)
-    agent = blocks.train("ON", "attention", args, tmp_path)
+    settings = dict(total_timesteps=1200, num_steps=100, learning_rate=1e-3, sharpen_coef=0.3)
+    agent = trained(Args(task="ON", reasoner="attention", **settings), tmp_path)
     assert blocks.log_policy(agent, state)[0, 8 * blocks.A + blocks.B].exp() > 0.6
     assert agent.attention.entropy().item() < 3  # 9.7 when uniform
     assert "GoalOn" in blocks.clause(blocks.cause(agent, "ON", state, blocks.A, blocks.B)[0])
@@ -208,10 +216,34 @@ def test_ppo_teaches_the_papers_head_and_the_mlp_a_plan(tmp_path, monkeypatch, k
     start = lettered("ab")
     state = matrices(start, 8)[:, :2]
     monkeypatch.setattr(blocks, "training_starts", lambda *_, **__: [start])
-    args = Args(paper=True, total_timesteps=400, update_epochs=3, head_learning_rate=0.2, small_learning_rate=0.03)
-    agent = blocks.train("UNSTACK", kind, args, tmp_path)
+    settings = dict(total_timesteps=400, update_epochs=3, head_learning_rate=0.2, small_learning_rate=0.03)
+    agent = trained(Args(task="UNSTACK", reasoner=kind, paper=True, **settings), tmp_path)
     assert blocks.log_policy(agent, state)[0, 8 * blocks.B + blocks.FLOOR].exp() > 0.5  # 1/9 at first
     assert torch.equal(blocks.load(tmp_path / "agent.pt")[0](state), agent(state))
+
+
+def test_a_run_stopped_by_sigterm_resumes_with_its_settings_and_networks(tmp_path, monkeypatch):
+    flags = ["--task", "ON", "--reasoner", "mlp", "--paper", "--num-steps", "50", "--episodes", "2"]
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="Interrupted.*--resume"):
+        patch.setattr("tqdm.tqdm.update", lambda *_: signal.raise_signal(signal.SIGTERM))
+        run_here("nsrl_blocks.py", *flags, "--out", tmp_path)
+    with pytest.raises(ValueError, match="trained with --task ON, which cannot change"):
+        blocks.main(Args(resume=True, task="STACK", out=tmp_path))
+
+    before = blocks.load_run(tmp_path / "agent.pt", Args(resume=True, out=tmp_path))
+    run_here("nsrl_blocks.py", "--resume", "--total-timesteps", before.steps + 1, "--out", tmp_path)
+    after = blocks.load_run(tmp_path / "agent.pt", Args(resume=True, out=tmp_path))
+    figures = results(tmp_path)
+    assert (figures["args"]["task"], figures["args"]["num_steps"], figures["steps"]) == ("ON", 50, after.steps)
+    assert 0 < before.steps < after.steps
+    for old, new in (before.agent, after.agent), (before.critic, after.critic):
+        assert 0 < (new[1].weight - old[1].weight).abs().max() < 0.002  # a few of Adam's steps of 1e-4
+
+
+def test_a_released_agent_cannot_be_resumed(tmp_path):
+    (tmp_path / "agent.pt").write_bytes(ON_CHAINS.read_bytes())
+    with pytest.raises(ValueError, match="is for --load and cannot be resumed"):
+        Args(resume=True, out=tmp_path)
 
 
 # ---- Arguments ----
@@ -296,7 +328,7 @@ def test_a_start_means_what_the_table_means(task):
 
 
 def test_the_tables_two_columns_take_two_moves(tmp_path, capsys):
-    blocks.main(Args(load=PRETRAINED / "blocks/UNSTACK-chains.pt", start="ba/cd", out=tmp_path))
+    blocks.main(Args(load=PRETRAINED / "blocks/UNSTACK-rules.txt", start="ba/cd", out=tmp_path))
     assert "Solved in 2 moves" in capsys.readouterr().out
     figures = [results(tmp_path)[name]["ba/cd"] for name in ("returns", "optimal", "lengths", "cut_off")]
     assert figures == [0.96, 0.96, 3, 0]
@@ -365,6 +397,7 @@ def test_a_released_rules_txt_plays_as_its_agent_did():
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_rules_as_people_type_them(tmp_path, encoding):
     typed = "# mine\r\n\r\n Task : on\r\n2.5 move(x, y) :- top(x) and GOALON(x,y), x != y.  # last\r\nMove(X,Y)←On(X,Y)"
+    typed += " ∧ X =\u0338 Y"  # ≠ as two characters
     (tmp_path / "MINE.TXT").write_bytes(typed.encode(encoding))
     agent, task, _ = blocks.load(tmp_path / "MINE.TXT")
     assert (task, agent.weights.tolist()) == ("ON", [2.5, 10])
@@ -381,6 +414,9 @@ def test_rules_as_people_type_them(tmp_path, encoding):
         ("task: STACK\nMove(X,Y) <- GoalOn(X,Y)", "GoalOn is no predicate"),
         ("task: ON\nMove(X,Y) <- On(X)", "On is written like On.X,Z."),
         ("task: ON\nMove(X,Y) <- On(X,floor)", "cannot read"),
+        ("task: ON\nMove(X,Y) <- Above(X, a)", "a names a block"),
+        ("task: ON\nMove(X,Y) <- not Top(X)", "no OR or NOT"),
+        ("task: ON\n2000000 Move(X,Y) <- Top(X)", "a weight must be between"),
         ("task: ON\nMove(X,Y) <- On(X,Z) & Z != Y", "cannot read Z!=Y"),
         ("task: ON\nMove(X,Y) <- On(P,Q) & On(R,S)", "at most 5 variables"),
     ],
@@ -431,7 +467,7 @@ def test_a_folder_in_use_is_refused(tmp_path):
         blocks.main(Args(out=tmp_path, **TINY))
 
 
-def test_after_a_full_disk_the_agent_is_kept_and_the_same_command_works(tmp_path, monkeypatch):
+def test_after_a_full_disk_the_agent_is_kept_and_resumes(tmp_path, monkeypatch):
     def full(*_, **__):
         raise OSError(errno.ENOSPC, "No space left on device")
 
@@ -439,9 +475,10 @@ def test_after_a_full_disk_the_agent_is_kept_and_the_same_command_works(tmp_path
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
         patch.setattr(blocks, "save_results", full)
         blocks.main(args)
-    assert blocks.load(tmp_path / "unfinished.pt")[1:] == ("UNSTACK", "mlp")
-    blocks.main(args)
-    assert (tmp_path / "agent.pt").read_bytes() == (tmp_path / "unfinished.pt").read_bytes()
+    kept, _, _ = blocks.load(tmp_path / "agent.pt")
+    blocks.main(Args(resume=True, out=tmp_path))
+    resumed, _, _ = blocks.load(tmp_path / "agent.pt")
+    assert all(map(torch.equal, kept.parameters(), resumed.parameters())) and results(tmp_path)["steps"] >= 100
 
 
 @pytest.mark.parametrize("platform, word", [("linux", "'my run/agent.pt'"), ("win32", '"my run/agent.pt"')])

@@ -25,7 +25,7 @@ ARGUMENTS = {
     "eclaire.py": ["--network", "network.pt", "--states", "states.npy", "--activation", "relu"],
     "eval_detector.py": ["--detector", PRETRAINED / "Pong", "--num-frames", 30],
     "kmeans_classifier.py": ["--detector", "my detector", "--num-frames", 30],
-    "nsrl_blocks.py": ["--load", PRETRAINED / "blocks/ON-chains.pt", "--start", "a,c,d/b,e"],
+    "nsrl_blocks.py": ["--load", PRETRAINED / "blocks/ON-attention.pt", "--start", "a,c,d/b,e"],
     "nsrl_montezuma.py": ["--load", PRETRAINED / "MontezumaRevenge/agent.pt", "--episodes", 1],
     "play.py": ["--policy", FIXTURES / "rules/refined_boxing.json", "--episodes", 1],
     "ppo_scobot.py": [*TINY_PPO, "--total-timesteps", 128, "--detector", PRETRAINED / "Pong"],
@@ -185,7 +185,8 @@ def test_a_second_run_is_refused(script, inputs, monkeypatch):
         ("play.py", "--policy", "Pong/agent.pt"),
         ("eclaire.py", "--network", "Pong/agent.pt"),
         ("refine_rules.py", "--policy", "Pong/agent.pt"),
-        ("nsrl_blocks.py", "--load", "blocks/ON-chains.pt"),
+        ("nsrl_blocks.py", "--load", "blocks/ON-attention.pt"),
+        ("nsrl_blocks.py", "--resume", "blocks/ON-attention.pt"),
         ("nsrl_montezuma.py", "--load", "MontezumaRevenge/agent.pt"),
         ("nsrl_montezuma.py", "--resume", "MontezumaRevenge/agent.pt"),
     ],
@@ -195,7 +196,7 @@ def test_a_bad_checkpoint_is_named_and_left_alone(script, flag, good, fault, tmp
     if fault == "truncated":
         path.write_bytes((PRETRAINED / good).read_bytes()[:1000])
     elif fault == "foreign":
-        shutil.copy(PRETRAINED / ("Pong/agent.pt" if "nsrl" in script else "blocks/ON-chains.pt"), path)
+        shutil.copy(PRETRAINED / ("Pong/agent.pt" if "nsrl" in script else "blocks/ON-attention.pt"), path)
     elif fault == "gif":
         path.write_bytes(b"GIF89a" + bytes(100))
     elif fault == "newer":
