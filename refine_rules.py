@@ -98,7 +98,7 @@ CONTROLS = {"vertical": ("UP", "DOWN"), "horizontal": ("LEFT", "RIGHT"), "button
 AXES = {"vertical": "y", "horizontal": "x"}
 MOST_CONDITIONS = 3  # in a rule
 EMULATORS = 12  # more would be no faster on a laptop, and a child could build on fewer of the games before it
-REPLAYS = 4  # the most emulators that play known policies again
+REPLAYS = 3  # the most emulators that play known policies again
 MOST_GAMES = 10  # after which a policy is known well enough
 CAUTION = 1.0  # standard errors, by which a mean is doubted; a race's winner has usually been lucky
 PRICE = 0.08  # what each rule, weight and threshold must add to the return, in standard deviations of a game's return
@@ -106,6 +106,7 @@ HEATS = (150, 450, 1350, 4050, 12150)  # steps, after which a child plays on onl
 RIVALS = 20  # the recent children that it is compared with
 STALL_SHARE = 1 / 3  # a policy has lost after this much of the wait that cuts off a whole game
 FAMILIES = 8  # lines of descent that breed at first; they dwindle to one
+BORROWING = 0.1  # the share of children that take a whole list from another good policy
 FRESH_UNTIL = 0.2  # of the budget; till then ever fewer children have no parent
 FAMILIES_UNTIL = 0.6  # ... ever fewer families breed
 GROWTH_UNTIL = 0.75  # ... a child may be longer than its parent
@@ -114,7 +115,7 @@ ROUND = 200  # steps of each emulator, after which the sample is renewed
 SAVE_SECONDS = 10
 SAMPLE = 3000  # states of recent games, on which mutations are tried before they play
 LEAST_CHANGE = 0.003  # of its parent's decisions; a game could not tell a child that changes fewer from its parent
-ADVICE_PRICE = 0.002  # as PRICE, in agreement with a network
+ADVICE_PRICE = 0.005  # as PRICE, in agreement with a network
 MOST_COST = 400  # rules, weights and thresholds in a user's file
 LIBRARIES = ("ale-py", "gymnasium", "numpy", "ocatari", "onnxruntime")
 
@@ -122,6 +123,7 @@ LIBRARIES = ("ale-py", "gymnasium", "numpy", "ocatari", "onnxruntime")
 # ---- The vocabulary: what a plain rule may speak of ----
 
 POSITION, OFFSET, DISTANCE, VELOCITY, SIZE, YES_NO = "position", "offset", "distance", "velocity", "size", "yes/no"
+AIM = "aim"  # an offset to a place between or ahead of objects: good to steer by, and hard to read as anything else
 
 
 class Word(NamedTuple):
@@ -134,7 +136,8 @@ class Word(NamedTuple):
 def vocabulary(objects: list[str]) -> list[Word]:
     """The player's own state, and the nearest object of each other class as the player sees it."""
     player, *others = objects
-    words = [Word("joy_fire", YES_NO, player), Word(f"heading({player})", VELOCITY, player, "x")]
+    words = [Word("joy_fire", YES_NO, player), Word(f"present({player})", YES_NO, player)]
+    words.append(Word(f"heading({player})", VELOCITY, player, "x"))
     for axis in "xy":
         words.append(Word(f"{axis}({player})", POSITION, player, axis))
         words.append(Word(f"v{axis}({player})", VELOCITY, player, axis))
@@ -155,9 +158,9 @@ def vocabulary(objects: list[str]) -> list[Word]:
             words.append(Word(f"d{axis}({player},{other})", OFFSET, other, axis))
             words.append(Word(f"abs_d{axis}({player},{other})", DISTANCE, other, axis))
             if second in objects:
-                words.append(Word(f"gap_d{axis}({player},{other},{second})", OFFSET, other, axis))
+                words.append(Word(f"gap_d{axis}({player},{other},{second})", AIM, other, axis))
             if "ball" in other.lower():  # of anything else, "where it will bounce to" explains nothing
-                words.append(Word(f"bounce_d{axis}({player},{other})", OFFSET, other, axis))
+                words.append(Word(f"bounce_d{axis}({player},{other})", AIM, other, axis))
     return words
 
 
@@ -178,15 +181,29 @@ class Mutations:
     def __init__(self, problem: "Problem", rng: random.Random) -> None:
         self.problem = problem
         self.player = problem.player
+        self.heading = Word(f"heading({self.player})", VELOCITY, self.player, "x")
         self.controls = problem.controls
         self.rng = rng
 
     def look_at(self, states: np.ndarray) -> None:
         self.states = states  # [SAMPLE, features]
         self.values = dict(zip(self.problem.focus.features, states.T, strict=True))
-        self.words = [word for word in self.problem.words if self.values[word.feature].std() > 0]
+        self.words = list(filter(self.is_telling, self.problem.words))
         if not self.words:
             raise ValueError("no feature that is left ever changes; give --without fewer names")
+
+    def is_telling(self, word: Word) -> bool:
+        """A constant tells nothing, and an offset to something that stands still only repeats the player's position."""
+        values = self.values[word.feature]
+        if word.kind in (OFFSET, AIM, DISTANCE) and word.axis:
+            values = self.values[f"{word.axis}({word.subject})"]
+        if word.kind != YES_NO:  # or a width would stand in for presence
+            values = values[self.presence(word.subject)]
+        return len(np.unique(values)) > 1 and bool(self.values[word.feature].std() > 0)
+
+    def presence(self, subject: str) -> np.ndarray:
+        """Whether the object is there, in each state."""
+        return self.values[f"present({subject})"] > 0
 
     def attend(self, lists: Lists) -> None:
         """Choose the one object that the next change is about. Half of the time the rules speak of it already."""
@@ -194,8 +211,10 @@ class Mutations:
         used = rules.features_used(lists)
         others = [word for word in self.words if word.subject != self.player] or self.words
         familiar = [word for word in others if word.feature in used]
-        subject = self.rng.choice(familiar if familiar and self.rng.random() < 0.5 else others).subject
-        self.topic = [word for word in self.words if word.subject in (self.player, subject)]
+        subjects = [word.subject for word in (familiar if familiar and self.rng.random() < 0.5 else others)]
+        seen = {subject: 1 + self.presence(subject).sum() for subject in set(subjects)}  # what is rare matters less
+        (self.subject,) = self.rng.choices(subjects, [seen[subject] for subject in subjects])
+        self.topic = [word for word in self.words if word.subject in (self.player, self.subject)]
         self.topic += 2 * [word for word in self.topic if word.kind in (OFFSET, DISTANCE)]  # these matter most
 
     def total(self, terms: tuple[Term, ...]) -> np.ndarray:
@@ -206,10 +225,15 @@ class Mutations:
         """A random size, as likely to be in any one octave as in another."""
         return least * (most / least) ** self.rng.random()
 
+    def step(self, terms: tuple[Term, ...]) -> int:
+        """A change to a threshold, to suit the spread of its sum."""
+        size = math.ceil(self.total(terms).std() * self.scale(0.02, 1))
+        return self.rng.choice([-size, size])
+
     def typical(self, word: Word) -> int:
         """A value that the feature takes. What is near matters most, so an offset leans to small values."""
         values = self.values[word.feature]
-        count = 3 if word.kind in (OFFSET, DISTANCE) else 1
+        count = 3 if word.kind in (OFFSET, AIM, DISTANCE) else 1
         draws = self.rng.choices(values[values != 0], k=count)
         return round(float(min(draws, key=abs)))
 
@@ -228,7 +252,11 @@ class Mutations:
         words = [word for word in dict.fromkeys(self.topic) if word.kind == DISTANCE]
         axes = self.rng.choice([["x"], ["y"], ["x", "y"], [""]])
         chosen = [word for word in words if word.axis in axes]
-        return tuple(Condition((Term(word.feature),), "<", round(self.scale(6, 40))) for word in chosen)
+        close = [Condition((Term(word.feature),), "<", round(self.scale(6, 40))) for word in chosen]
+        there = [
+            Condition((Term(word.feature),), YES) for word in self.topic if word.feature == f"present({self.subject})"
+        ]
+        return (*close, *there)  # an absent object's distance is 0
 
     def lined_up(self) -> Premise:
         """No rule about some sum holds: the player has got to where those rules were steering."""
@@ -240,13 +268,14 @@ class Mutations:
     def premise(self) -> Premise:
         """When to act: on anything, or when something is near."""
         state = self.rng.randrange(len(self.states))
-        first, second = (self.condition(self.rng.choice(self.topic), state) for _ in range(2))
+        words = [word for word in self.topic if word.kind != AIM] or self.topic
+        first, second = (self.condition(self.rng.choice(words), state) for _ in range(2))
         choices = [(first,), (first,), (first, second), self.near(), (*self.near(), first)]
         return self.rng.choice(choices) or (first,)
 
     def ahead(self, word: Word) -> tuple[Term, ...]:
         """A position or offset as it is now, or as it will be if the player or the object keeps moving."""
-        movers = (word.subject, self.player) if word.kind == OFFSET else (word.subject,)
+        movers = (word.subject,) if word.kind == POSITION else (word.subject, self.player)
         velocities = [other for other in self.words if other.kind == VELOCITY and other.axis == word.axis]
         velocities = [velocity for velocity in velocities if velocity.subject in movers]
         if not velocities or self.rng.random() < 0.3:
@@ -255,7 +284,7 @@ class Mutations:
         pixels = self.scale(2, 16)
         steps = pixels / self.values[velocity.feature].std()
         steps = max(round(2 * steps), 1) / 2  # a whole number or a half
-        closes = word.kind == OFFSET and velocity.subject == self.player  # the player's own motion shortens an offset
+        closes = word.kind != POSITION and velocity.subject == self.player  # the player's motion shortens an offset
         return Term(word.feature), Term(velocity.feature, -steps if closes else steps)
 
     def insert(self, listed: Rules, new: Rules) -> Rules:
@@ -278,7 +307,7 @@ class Mutations:
     def steer(self, listed: Rules, control: str) -> Rules:
         """Move to a place or an object: always, or as an exception to the other rules."""
         words = [word for word in self.topic if word.axis == AXES[control]]
-        words = [word for word in words if word.kind == (POSITION if word.subject == self.player else OFFSET)]
+        words = [word for word in words if word.kind in ([POSITION] if word.subject == self.player else [OFFSET, AIM])]
         if not words:
             return listed
         word = self.rng.choice(words)
@@ -296,6 +325,19 @@ class Mutations:
         if not offsets:
             return listed
         return self.pair(offsets[0], control, 0, 0, self.near(), away=True) + listed
+
+    def face(self, listed: Rules, control: str) -> Rules:
+        """Turn towards an object, and go no nearer."""
+        offsets = [word for word in self.topic if word.kind == OFFSET and word.axis == "x"]
+        if not offsets:
+            return listed
+        offset, heading = (Term(offsets[0].feature),), (Term(self.heading.feature),)
+        pair: Rules = (
+            Rule((Condition(offset, ">", 0), Condition(heading, "<", 0)), "RIGHT"),
+            Rule((Condition(offset, "<", 0), Condition(heading, ">", 0)), "LEFT"),
+        )
+        pair = tuple(rule for rule in pair if rule.action in self.controls[control])
+        return self.rng.choice([pair, pair + listed])
 
     def shoot(self, listed: Rules, control: str) -> Rules:
         """Press the button always or at times, and perhaps at every other step: many games ignore one that is held."""
@@ -323,18 +365,15 @@ class Mutations:
     def move_threshold(self, listed: Rules, control: str) -> Rules:
         """Of one condition; or of all on the same sum, together or apart."""
         chosen = self.rng.choice(comparisons(listed))
-        spread = self.total(chosen.terms).std()
-        distance = math.ceil(spread * self.scale(0.02, 0.5))
-        step = self.rng.choice([-distance, distance])
-        opposite_step = self.rng.choice([0, step, -step])
+        step = self.step(chosen.terms)
+        opposite_step = self.rng.choice([0, 0, step, -step])
+        return with_steps(listed, chosen, step, opposite_step)
 
-        def moved(condition: Condition) -> Condition:
-            if condition.terms != chosen.terms or condition.op in (YES, NO):
-                return condition
-            change = step if condition.op == chosen.op else opposite_step
-            return condition._replace(value=round(condition.value + change)) if change else condition
-
-        return edited(listed, moved)
+    def shift(self, lists: Lists) -> Lists:
+        """Move every threshold on one sum alike, in all the lists: to aim elsewhere, and to fire there too."""
+        chosen = self.rng.choice(self.known)
+        step = self.step(chosen.terms)
+        return tuple(each._replace(rules=with_steps(each.rules, chosen, step, step)) for each in lists)
 
     def look_ahead(self, listed: Rules, control: str) -> Rules:
         """Change how far a sum looks ahead, wherever it stands in the list."""
@@ -344,25 +383,39 @@ class Mutations:
             steps = round(2 * velocity.weight * self.scale(0.5, 2)) / 2 or velocity.weight
             return with_sum(listed, old, (place, Term(velocity.feature, steps)))
         for word in self.words:
-            if word.feature == old[0].feature and word.kind in (POSITION, OFFSET):
+            if word.feature == old[0].feature and word.kind in (POSITION, OFFSET, AIM):
                 return with_sum(listed, old, self.ahead(word))
+        return listed
+
+    def leave(self, listed: Rules, control: str) -> Rules:
         return listed
 
     def delete(self, listed: Rules, control: str) -> Rules:
         return self.rng.choice(list(shortened(listed)))
 
+    def large_moves(self, control: str) -> dict[Mutation, float]:
+        """Those that can make a whole list, and how often to try each."""
+        if control not in AXES:
+            return {self.shoot: 4}
+        if control == "horizontal" and self.heading in self.words:
+            return {self.steer: 4, self.face: 3}
+        return {self.steer: 4}
+
     def mutate(self, lists: Lists) -> Lists:
         """Change one list; more often a long one."""
         self.attend(lists)
+        if self.known and self.rng.random() < 0.1:
+            return self.shift(lists)
         (i,) = self.rng.choices(range(len(lists)), [1 + len(rule_list.rules) for rule_list in lists])
         name, listed = lists[i].name.lower(), lists[i].rules
         control = name if name in self.controls else self.rng.choice(list(self.controls))
-        weights: dict[Mutation, int] = {self.add_rule: 5, self.set_otherwise: 1}
-        weights |= {self.steer: 3, self.flee: 2} if control in AXES else {self.shoot: 3}
+        weights = self.large_moves(control) | {self.add_rule: 5, self.set_otherwise: 1}
+        if control in AXES:
+            weights |= {self.flee: 2}
         if listed:
             weights |= {self.add_condition: 2, self.delete: 1}
         if comparisons(listed):
-            weights |= {self.move_threshold: 7, self.look_ahead: 3}
+            weights |= {self.move_threshold: 5, self.look_ahead: 3}
         (mutation,) = self.rng.choices(list(weights), list(weights.values()))
         return with_list(lists, i, mutation(listed, control))
 
@@ -371,10 +424,9 @@ class Mutations:
         self.attend(())
         lists = []
         for control in self.controls:
-            start = self.steer if control in AXES else self.shoot
-            weights = {start: 6, self.set_otherwise: 2, self.add_rule: 1, None: 1}
+            weights = self.large_moves(control) | {self.set_otherwise: 1, self.add_rule: 0.5, self.leave: 0.5}
             (mutation,) = self.rng.choices(list(weights), list(weights.values()))
-            listed = mutation((), control) if mutation else ()
+            listed = mutation((), control)
             lists.append(RuleList(control, listed))
             self.known += comparisons(listed)
         return tuple(lists)
@@ -392,6 +444,18 @@ def negated(condition: Condition) -> Condition:
 
 def edited(listed: Rules, edit: Callable[[Condition], Condition]) -> Rules:
     return tuple(replace(rule, conditions=tuple(map(edit, rule.conditions))) for rule in listed)
+
+
+def with_steps(listed: Rules, chosen: Condition, step: int, opposite_step: int) -> Rules:
+    """Move the thresholds on a condition's sum: by `step` where they compare as it does, else by the other."""
+
+    def moved(condition: Condition) -> Condition:
+        change = step if condition.op == chosen.op else opposite_step
+        if condition.terms != chosen.terms or condition.op in (YES, NO) or not change:
+            return condition
+        return condition._replace(value=round(condition.value + change))
+
+    return edited(listed, moved)
 
 
 def with_sum(listed: Rules, old: tuple[Term, ...], new: tuple[Term, ...]) -> Rules:
@@ -495,7 +559,7 @@ class Population:
         ranking = self.ranking()
         uncertain = [member for member in ranking if len(member.returns) + playing.count(member) < MOST_GAMES]
         best = max(uncertain, key=hope, default=None)
-        if best and hope(best) >= self.bound(ranking[0], -CAUTION):
+        if best and (hope(best) > self.bound(ranking[0], -CAUTION) or best is ranking[0]):
             return best
         return None
 
@@ -555,26 +619,39 @@ class Search:
         self.race = Race(self.rng)
         self.envs = VectorEnv(self.focus, EMULATORS, args.workers)
         self.envs.reset(seed=self.rng.getrandbits(31))
-        self.recent = deque(self.random_states(), maxlen=SAMPLE)
+        self.recent = deque(self.first_states(self.random_actions), maxlen=SAMPLE)
+        self.shown = self.first_states(self.advisers_actions) if problem.adviser else []  # these stay in the sample
         self.renew_sample()
         self.features, _ = self.envs.reset()
         self.games: dict[int, Game] = {}  # on each emulator that is in use
         self.fill()
 
-    def random_states(self) -> list[np.ndarray]:
-        """To take the first numbers from."""
+    def random_actions(self, features: np.ndarray, last: np.ndarray) -> np.ndarray:
+        """Mostly the last ones again, since holding an action gets the player further."""
+        new = self.rng.choices(range(len(self.focus.actions)), k=len(last))
+        held = [self.rng.random() < 0.8 for _ in last]
+        return np.where(held, last, new)
+
+    def advisers_actions(self, features: np.ndarray, last: np.ndarray) -> np.ndarray:
+        assert self.problem.adviser
+        network, its = self.problem.adviser
+        chosen = network(features[:, : len(its.features)])
+        return np.array([self.focus.actions.index(its.actions[action]) for action in chosen])
+
+    def first_states(self, player: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> list[np.ndarray]:
+        """The beginnings of a few games, to take the first numbers from."""
+        features, _ = self.envs.reset()
         actions, states = np.full(EMULATORS, -1), []
-        for _ in range(400):
-            for emulator in range(REPLAYS):
-                if actions[emulator] < 0 or self.rng.random() < 0.2:  # holding an action gets the player further
-                    actions[emulator] = self.rng.randrange(len(self.focus.actions))
+        actions[:REPLAYS] = 0
+        for _ in range(500):
+            actions[:REPLAYS] = player(features[:REPLAYS], actions[:REPLAYS])
             features, *_ = self.envs.step(actions)
             states += list(features[:REPLAYS])
         self.steps += len(states)
         return states
 
     def renew_sample(self) -> None:
-        self.sample = np.array(self.recent)  # [states, features]
+        self.sample = np.array([*self.recent, *self.shown])  # [states, features]
         self.mutations.look_at(self.sample)
         if self.problem.adviser:
             self.advice = advice(*self.problem.adviser, self.focus, self.sample)
@@ -602,10 +679,11 @@ class Search:
             return agreement - ADVICE_PRICE * cost(lists)
 
         best = merit(lists)
-        for _ in range(self.rng.choice([5, 15, 45])):
+        for _ in range(self.rng.choice([5, 25, 125])):
             child = self.mutations.mutate(lists)
-            if merit(child) > best:
-                lists, best = child, merit(child)
+            childs_merit = merit(child)
+            if childs_merit > best and self.fits(child):
+                lists, best = child, childs_merit
         return lists
 
     def progress(self) -> float:
@@ -629,7 +707,7 @@ class Search:
         lists = parent.lists if parent else self.mutations.fresh()
         if self.problem.adviser and self.rng.random() < 0.5:  # the other half owes nothing to a bad adviser
             return self.advised(lists)
-        if parent and ranking and self.rng.random() < 0.1:  # borrow a list from another good policy
+        if parent and ranking and self.rng.random() < BORROWING:
             i = self.rng.randrange(len(lists))
             lender = self.rng.choice(ranking[:20])
             return with_list(lists, i, lender.lists[i].rules)
@@ -725,15 +803,16 @@ class Search:
 
 
 def advice(network: Network, network_focus: Focus, focus: Focus, states: np.ndarray) -> np.ndarray:
-    """What each action is worth [states, actions]: the share of buttons on which the network agrees with it."""
+    """What each action is worth [states, actions]: how far its buttons are those that the network would press."""
     from scipy.special import softmax  # slow to import, and --help does not need it
 
     def buttons(actions: list[str]) -> np.ndarray:
         return np.array([[button in action for button in rules.BUTTONS] for action in actions])
 
-    alike = (buttons(network_focus.actions)[:, None] == buttons(focus.actions)).mean(-1)
     inputs = states[:, : len(network_focus.features)]  # the network's features come first
-    return softmax(network.logits(inputs), axis=1) @ alike
+    chances = softmax(network.logits(inputs), axis=1) @ buttons(network_focus.actions)  # [states, buttons]
+    keenness = (chances - chances.mean(0)) / (chances.std(0) + 0.01)  # or never to press would mostly be right
+    return keenness @ buttons(focus.actions).T
 
 
 # ---- Choosing the winner ----

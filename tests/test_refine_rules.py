@@ -112,11 +112,51 @@ def test_a_gain_must_exceed_noise_and_a_cut_off_game_never_wins():
 
 
 def test_advice_by_hand():
-    network = SimpleNamespace(logits=lambda states: np.log([[0.75, 0.25]]))
+    network = SimpleNamespace(logits=lambda states: np.log([[0.9, 0.1], [0.7, 0.3]]))
     theirs = relations.Focus("Boxing", ["joy_x"], ["UPFIRE", "DOWN"])
-    ours = relations.Focus("Boxing", ["joy_x"], ["UP", "DOWN", "UPFIRE"])
-    worth = refine_rules.advice(network, theirs, ours, np.zeros((1, 1)))
-    assert worth[0] == pytest.approx([0.75 * 4 / 5 + 0.25 * 3 / 5, 0.75 * 2 / 5 + 0.25, 0.75 + 0.25 * 2 / 5])
+    ours = relations.Focus("Boxing", ["joy_x"], ["UP", "DOWN", "UPFIRE", "LEFT"])
+    worth = refine_rules.advice(network, theirs, ours, np.zeros((2, 1)))
+    keen = 0.1 / (0.1 + 0.01)  # each chance is one standard deviation, of 0.1, from its mean
+    assert worth == pytest.approx(keen * np.array([[1, -1, 2, 0], [-1, 1, -2, 0]]))
+
+
+def mutations_in(objects, seed=0, controls=refine_rules.CONTROLS, **columns):
+    """On random states, in which each object is there half of the time. `columns` fixes relations of them all."""
+    words = refine_rules.vocabulary(objects)
+    features = [word.feature for word in words]
+    states = np.random.default_rng(seed).normal(0, 9, (50, len(features))).astype(np.float32)
+    for column, feature in enumerate(features):
+        states[:, column] = columns.get(feature.split("(")[0], states[:, column])
+    problem = refine_rules.Problem(relations.Focus("Boxing", features, []), "Player", words, controls, None, (), "")
+    mutations = refine_rules.Mutations(problem, random.Random(seed))
+    mutations.look_at(states)
+    return mutations
+
+
+def test_no_word_stands_in_for_another():
+    there = np.arange(50) % 2
+    mutations = mutations_in(["Player", "Bar"], present=there, y=170 * there, width=8 * there)
+    features = {word.feature for word in mutations.words}
+    assert {"present(Bar)", "dx(Player,Bar)"} <= features
+    assert not {"dy(Player,Bar)", "abs_dy(Player,Bar)", "y(Bar)", "width(Bar)"} & features
+
+
+def test_a_shift_moves_the_aim_and_the_trigger_alike():
+    text = "[vertical]\nIF y(Ball) > {} THEN DOWN\nIF y(Ball) < {} THEN UP\n[button]\nIF y(Ball) < {} THEN FIRE"
+    mutations = mutations_in(["Player", "Ball"])
+    mutations.attend(lists(text.format(4, -4, 5)))
+    shifted = mutations.shift(lists(text.format(4, -4, 5)))
+    step = int(shifted[0].rules[0].conditions[0].value) - 4
+    assert step and shifted == lists(text.format(4 + step, -4 + step, 5 + step))
+
+
+def test_facing_turns_only_when_the_object_is_behind():
+    mutations = mutations_in(["Player", "Shark"])
+    mutations.attend(())
+    assert list(map(rules.rule_text, mutations.face((), "horizontal"))) == [
+        "IF dx(Player,Shark) > 0 AND heading(Player) < 0 THEN RIGHT",
+        "IF dx(Player,Shark) < 0 AND heading(Player) > 0 THEN LEFT",
+    ]
 
 
 def test_every_deletion():
@@ -184,12 +224,9 @@ def test_negation_on_whole_numbers(text, opposite):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_mutations_stay_plain_and_readable(seed):
-    words = refine_rules.vocabulary(["Player", "Ball", "Flag1", "Flag2"])
-    features = [word.feature for word in words]
     controls = {"vertical": ["UP"], "horizontal": ["LEFT", "RIGHT"], "button": ["FIRE"]}
-    problem = refine_rules.Problem(relations.Focus("Boxing", features, []), "Player", words, controls, None, (), "")
-    mutations = refine_rules.Mutations(problem, random.Random(seed))
-    mutations.look_at(np.random.default_rng(seed).normal(0, 9, (50, len(features))).astype(np.float32))
+    mutations = mutations_in(["Player", "Ball", "Flag1", "Flag2"], seed, controls)
+    features = mutations.problem.focus.features
     policy, met = mutations.fresh(), set()
     for _ in range(100):
         policy = mutations.mutate(policy)
