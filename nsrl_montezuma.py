@@ -1,19 +1,21 @@
 """Neural symbolic reinforcement learning in Montezuma's Revenge (NSRL: Ma et al. 2021, sections 4, 5.1 and 5.3).
 
     python nsrl_montezuma.py
+    python nsrl_montezuma.py --controller pixels
     python nsrl_montezuma.py --load pretrained/MontezumaRevenge/agent.pt --gif
 
-Learns to fetch the key and open the door, which scores 400, in about four minutes on one core. Needs no sibling file.
+Learns to fetch the key and open the door, which scores 400. On one core that takes about five minutes from RAM, and
+fifteen from pixels. Needs no sibling file.
 
 A meta-controller reasons over the room's predicates and picks a location, as the atom Move(man, location). A controller
 works the joystick until the man is there. Both learn by Double DQN with prioritised replay. No route is given. The
-printed chains prove the moves but are not their cause: an MLP head chooses, and untrained attention prints them too.
+meta-controller makes the move that its chains of predicates prove most strongly, so the printed rules are its reasons.
 
-Departures from the paper: the controller reads RAM, learns about every location from every step, widens the gaps
-between its actions' values, and often restarts from a state that it has reached before, as Go-Explore does (Ecoffet et
-al. 2019). `--paper` undoes all of these. With `--paper` too, an action is held while the man is in the air, the
-controller's values are bounded, κ is standardised, WithObject holds both ways, the meta-controller is paid the score
-and fined for failure, and the best agent so far is kept.
+Departures from the paper: κ needs no MLP to turn it into values. The controller reads RAM, or the screen with a smaller
+network. It learns about every location from every step, widens the gaps between its actions' values, and often restarts
+from a state that it has reached before, as Go-Explore does (Ecoffet et al. 2019). `--paper` undoes all of these. With
+`--paper` too, an action is held while the man is in the air, the controller's values are bounded, κ is standardised,
+WithObject holds both ways, the meta-controller is paid the score and fined for failure, and the best agent is kept.
 
 Shapes: N states, P predicates, E entities, T hops, L locations, A actions.
 """
@@ -32,13 +34,13 @@ import sys
 import threading
 import time
 import zipfile
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeGuard
 
 import ale_py
 import numpy as np
@@ -46,7 +48,7 @@ import torch
 import tyro
 from ale_py import Action
 from filelock import FileLock, Timeout
-from PIL import Image, ImageDraw
+from PIL import Image, ImageChops, ImageDraw
 from torch import Tensor, nn
 from tqdm import tqdm
 
@@ -57,8 +59,12 @@ class Args:
 
     meta: Literal["attention", "mlp"] = "attention"
     """the paper's reasoner, or the h-DQN baseline"""
+    head: bool = False
+    """let the paper's MLP turn κ into values; without it, κ is the policy"""
     controller: Literal["ram", "pixels"] = "ram"
-    """a small network on RAM, or the paper's convolutional one; `--controller pixels --help` shows its defaults"""
+    """what the controller sees; `--controller pixels --help` shows the defaults for the screen"""
+    convolutional: bool = False
+    """with pixels, the paper's network on four 84 x 84 frames, in place of our small one"""
     sticky: float = 0.0
     """the chance that a frame repeats the previous frame's action; 0 in the paper"""
     load: Path | None = None
@@ -74,18 +80,18 @@ class Args:
     device: str = "auto"
     """where the controller runs, such as cpu or cuda:1; auto is CUDA for pixels if there is any, and else the CPU"""
 
-    total_timesteps: int = 300_000
+    total_timesteps: int = 200_000
     """agent steps to learn from, of four frames each; those that select the best agent come on top"""
     num_envs: int = 16
     """games played side by side; the controller is updated once for each action that they all take"""
     buffer_size: int = 200_000
-    """transitions in the controller's replay; with pixels, each takes 56 kB"""
+    """transitions in the controller's replay; a frame is stored once, in 1.3 kB, or 7 kB if --convolutional"""
     batch_size: int = 256
     """transitions in each of the controller's updates"""
     learning_rate: float = 2e-3
     """Adam's step size for the controller; it falls linearly to 0"""
     meta_learning_rate: float = 1e-3
-    """the same for the meta-controller; its transformers take a hundredth of it"""
+    """the same for the meta-controller; its reasoner takes a third of it"""
     target_network_frequency: int = 16
     """updates between copies to a target network"""
     hindsight: bool = True
@@ -119,7 +125,9 @@ class Args:
 
 
 PAPER: dict[str, Any] = {
+    "head": True,
     "controller": "pixels",
+    "convolutional": True,
     "total_timesteps": 1_800_000,
     "num_envs": 4,
     "buffer_size": 100_000,
@@ -132,9 +140,10 @@ PAPER: dict[str, Any] = {
     "gap": 0.0,
 }
 PIXELS: dict[str, Any] = {
-    "buffer_size": 30_000,
-    "batch_size": 64,
-    "learning_rate": 5e-4,
+    "total_timesteps": 400_000,
+    "batch_size": 128,
+    "learning_rate": 1e-3,
+    "eval_frequency": 50_000,
 }
 
 
@@ -176,7 +185,7 @@ def ground(spot: int, has_key: bool) -> Tensor:
     at_spot[MAN, spot] = 1
     if has_key:
         with_object[MAN, KEY] = 1
-        with_object[KEY, MAN] = 1  # ours: with the same matrix as "without", the reasoner could not tell them apart
+        with_object[KEY, MAN] = 1  # ours: without embeddings, a reasoner tells predicates by their matrices
     else:
         without_object[MAN, KEY] = 1
     for a, b in itertools.pairwise(map(NAMES.index, NEIGHBOURS)):
@@ -208,8 +217,10 @@ NOT_JUMPING = 255
 LIVES = 6
 DOOR_POINTS = 300
 FRAME_SKIP = 4
-FRAME_STACK = 4
-FRAME_SIZE = (84, 84)
+DQN_FRAMES, DQN_SIZE = 4, (84, 84)  # what the paper's controller sees
+SMALL_FRAMES, SMALL_SIZE = 2, (32, 40)  # what ours sees; two frames show which way the skull rolls
+ROOM_BOX = (0, 52, 160, 180)  # left, top, right and bottom: the screen without the score, the lives and the ground
+SHRINK = 4  # each number of a small frame is the mean of 4 x 4 pixels of that box
 MAX_NOOPS = 30
 OPTION_STEPS = 500  # an option that takes this long has failed
 MAX_DECISIONS = 20  # in an episode
@@ -252,6 +263,8 @@ class Room:
         self.ale.setFloat("repeat_action_probability", args.sticky)
         self.ale.loadROM(str(ale_py.roms.get_rom_path("montezuma_revenge")))
         self.pixels = args.controller == "pixels"
+        self.convolutional = args.convolutional
+        self.first_screen = Image.fromarray(self.ale.getScreenGrayscale())
         self.steps = 0  # over all episodes
         self.over = True
         self.screens: list[np.ndarray] | None = None  # a list, to record the game
@@ -271,15 +284,19 @@ class Room:
         self.begin(START)
         self.obs: tuple
         if self.pixels:
-            self.obs = (self.frame(),) * FRAME_STACK
+            frames = DQN_FRAMES if self.convolutional else SMALL_FRAMES
+            self.obs = (self.frame(),) * frames
         else:
             self.obs = read_ram(self.ram, self.ram, ACTIONS.index(Action.NOOP))
         for _ in range(noops):
             self.press(ACTIONS.index(Action.NOOP))
 
-    def frame(self) -> np.ndarray:
+    def frame(self) -> bytearray:
         screen = Image.fromarray(self.ale.getScreenGrayscale())
-        return np.asarray(screen.resize(FRAME_SIZE, Image.Resampling.BOX))
+        if self.convolutional:
+            return bytearray(screen.resize(DQN_SIZE, Image.Resampling.BOX).tobytes())
+        changes = ImageChops.difference(screen, self.first_screen)  # ours: whatever stands still turns black
+        return bytearray(changes.reduce(SHRINK, ROOM_BOX).tobytes())
 
     @property
     def state(self) -> int:
@@ -348,7 +365,8 @@ class Room:
             outcome[:] = DEATH
             discount[:] = 0
         reward = step_costs + GAMMA ** (steps - 1) * outcome
-        return Transition(obs, action, reward, discount, self.obs), self.end_option(reached[self.goal])
+        transition = Transition(obs, action, reward.tolist(), discount.tolist(), self.obs)
+        return transition, self.end_option(reached[self.goal])
 
     def end_option(self, arrived: bool) -> Transition | None:
         """The meta-controller's transition, or None if the option goes on."""
@@ -376,15 +394,7 @@ def random_noops(rng: np.random.Generator) -> int:
 HOPS = 4  # T, the longest chain
 HEADS = 4
 
-
-def multi_hop(matrices: Tensor, on_predicates: Tensor, on_lengths: Tensor) -> Tensor:
-    """κ of Eq. 5, [N, E, E], given attention on the predicates at each hop [N, T, P] and on path lengths [N, T]."""
-    hops = torch.einsum("ntp,npxy->tnxy", on_predicates, matrices)  # each hop is a blend of the predicates
-    first, *later = hops
-    paths = [first]  # of length 1, 2, ... T
-    for hop in later:
-        paths.append(paths[-1] @ hop)
-    return torch.einsum("nt,tnxy->nxy", on_lengths, torch.stack(paths))
+Chain = tuple[int, ...]  # the predicate of each hop
 
 
 class Transformer(nn.Module):
@@ -394,45 +404,123 @@ class Transformer(nn.Module):
         super().__init__()
         self.first = nn.TransformerEncoderLayer(width, HEADS, width, dropout=0.0, batch_first=True)
         self.query_key_value = nn.Linear(width, 3 * width)
+        nn.init.zeros_(self.query_key_value.weight[:width])  # with no queries, attention starts uniform
+        nn.init.zeros_(self.query_key_value.bias[:width])
 
     def forward(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """From tokens [N, tokens, width] to a weight for each [N, tokens], and new tokens."""
+        """From tokens [N, tokens, width] to a score for each [N, tokens], and new tokens."""
         tokens = self.first(tokens)
         query, key, value = self.query_key_value(tokens).chunk(3, dim=-1)  # Eq. 9 and 11
         scores = query @ key.mT / math.sqrt(key.shape[-1])  # Eq. 8: [N, queries, tokens]
-        weights = scores.sum(dim=1).softmax(dim=-1)
         attended = scores.softmax(dim=-1) @ value
-        return weights, tokens + attended
+        return scores.sum(dim=1), tokens + attended
 
 
-class Attention(nn.Module):
-    """The paper's model: from all the symbolic states [12, P, E, E] to the value of each Move(man, x), [12, L]."""
+class Attention(NamedTuple):
+    on_predicates: Tensor  # S_φ: at each hop, [N, T, P]
+    on_lengths: Tensor  # S_ψ: on paths of 1 to T hops, [N, T]
+
+    def on_chain(self, chain: Chain) -> Tensor:
+        """The chain's confidence (5.3) in each state, [N]: the attention on its length times that on each hop."""
+        on_hops = self.on_predicates[:, range(len(chain)), chain]
+        return self.on_lengths[:, len(chain) - 1] * on_hops.prod(dim=1)
+
+
+class Reasoner(nn.Module):
+    """From a matrix for each predicate, [N, P, E, E], to attention on the chains of predicates."""
+
+    first_value = 0  # Eq. 11 reads V^(0) to V^(T); networks saved in format 1 began at V^(1)
+
+    def __init__(self, predicates: int, entities: int, embed: bool) -> None:
+        super().__init__()
+        width = entities**2
+        self.over_predicates = nn.ModuleList(Transformer(width) for _ in range(HOPS))  # Eq. 9: one for each hop
+        self.over_paths = Transformer(width)
+        # Ours: a learned vector tells a transformer which predicate, or which length, a token stands for.
+        initial = torch.randn if embed else torch.zeros
+        self.predicate_embeddings = nn.Parameter(initial(predicates, width), requires_grad=embed)
+        self.length_embeddings = nn.Parameter(initial(1 + HOPS, width), requires_grad=embed)
+
+    def forward(self, matrices: Tensor) -> Attention:
+        tokens = matrices.flatten(2) + self.predicate_embeddings  # V^(0): a token for each predicate, [N, P, E * E]
+        values = [tokens]
+        predicate_scores = []
+        for transformer in self.over_predicates:
+            scores, tokens = transformer(tokens)  # Eq. 10
+            predicate_scores.append(scores)
+            values.append(tokens)
+
+        path_tokens = torch.stack(values, dim=1).mean(dim=2) + self.length_embeddings  # V_φ: [N, 1 + T, E * E]
+        length_scores, _ = self.over_paths(path_tokens[:, self.first_value :])  # Eq. 12
+        return Attention(
+            on_predicates=torch.stack(predicate_scores, dim=1).softmax(dim=-1),
+            on_lengths=length_scores[:, -HOPS:].softmax(dim=-1),  # there is no path of no hops
+        )
+
+
+def multi_hop(matrices: Tensor, attention: Attention) -> Tensor:
+    """κ of Eq. 5, [N, E, E]: the sum over all chains of a chain's attention times its number of proofs."""
+    hops = torch.einsum("ntp,npxy->tnxy", attention.on_predicates, matrices)  # each hop is a blend of the predicates
+    first, *later = hops
+    paths = [first]  # of length 1, 2, ... T
+    for hop in later:
+        paths.append(paths[-1] @ hop)
+    return torch.einsum("nt,tnxy->nxy", attention.on_lengths, torch.stack(paths))
+
+
+# ---- The meta-controller's values (4.4) ----
+
+VALUE_UNIT = 100  # Adam's steps are small, and a state is worth up to 36
+TINY = 1e-30  # keeps log κ finite. Any larger, and a move that is shunned early gets no gradient to return by.
+
+
+class Dueling(nn.Module):
+    """Ours, in place of a head: Q(s, Move(man, x)) = V(s) + log κ[man, x] - max log κ. So κ ranks the moves."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.over_predicates = Transformer(ENTITIES**2)  # every hop shares it, where Eq. 9 has one for each
-        self.over_paths = Transformer(ENTITIES**2)
-        self.head = mlp(ENTITIES**2, len(LOCATIONS))  # MLP_a of Eq. 13, for the row of the man, who alone can move
+        self.state_values = nn.Parameter(torch.zeros(len(STATES), 1))
 
-    def attend(self, matrices: Tensor) -> tuple[Tensor, Tensor]:
-        """S_φ, the attention on predicates at each hop [N, T, P], and S_ψ, that on path lengths [N, T]."""
-        tokens = matrices.flatten(2)  # a predicate's matrix is its token: [N, P, E * E]
-        on_predicates = []
-        path_tokens = []
-        for _ in range(HOPS):
-            weights, tokens = self.over_predicates(tokens)  # Eq. 10
-            on_predicates.append(weights)
-            path_tokens.append(tokens.mean(dim=1))
-        on_lengths, _ = self.over_paths(torch.stack(path_tokens, dim=1))  # Eq. 12
-        return torch.stack(on_predicates, dim=1), on_lengths
+    def forward(self, kappa: Tensor) -> Tensor:
+        scores = torch.log(of_moves(kappa) + TINY)  # [12, L]
+        advantages = scores - scores.amax(dim=1, keepdim=True)
+        return VALUE_UNIT * self.state_values + advantages
 
-    def forward(self, matrices: Tensor) -> Tensor:
-        on_predicates, on_lengths = self.attend(matrices)
-        kappa = multi_hop(matrices, on_predicates, on_lengths)
+
+class Head(nn.Module):
+    """MLP_a of Eq. 13. Every entry of κ has a say in every move."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.mlp = mlp(ENTITIES**2, len(LOCATIONS))
+
+    def forward(self, kappa: Tensor) -> Tensor:
         # Ours: standardise κ over the states, because the key shows in one faint entry.
         centred = kappa - kappa.mean(dim=0)
         spread = kappa.detach().std(dim=0) + 1e-4
-        return self.head(centred / spread)  # Eq. 13
+        return self.mlp(centred / spread)
+
+
+def of_moves(kappa: Tensor) -> Tensor:
+    """κ[man, x] for each location x, [N, L]. The man alone can move."""
+    return kappa[:, MAN, : len(LOCATIONS)]
+
+
+class NSRL(nn.Module):
+    """From all the symbolic states [12, P, E, E] to the value of each Move(man, x), [12, L]."""
+
+    def __init__(self, head: bool) -> None:
+        super().__init__()
+        self.reasoner = Reasoner(len(PREDICATES), ENTITIES, embed=not head)
+        self.head = Head() if head else Dueling()
+
+    def forward(self, matrices: Tensor) -> Tensor:
+        attention = self.reasoner(matrices)
+        return self.head(multi_hop(matrices, attention))
+
+
+def kappa_decides(meta: nn.Module) -> TypeGuard[NSRL]:
+    return isinstance(meta, NSRL) and isinstance(meta.head, Dueling)
 
 
 # ---- The controller, and the two levels as one agent ----
@@ -440,12 +528,12 @@ class Attention(nn.Module):
 HIDDEN = 256
 
 
-def mlp(inputs: int, outputs: int) -> nn.Sequential:
+def mlp(inputs: int, outputs: int, first: int = HIDDEN) -> nn.Sequential:
     return nn.Sequential(
         nn.Flatten(),
-        nn.Linear(inputs, HIDDEN),
+        nn.Linear(inputs, first),
         nn.ReLU(),
-        nn.Linear(HIDDEN, HIDDEN),
+        nn.Linear(first, HIDDEN),
         nn.ReLU(),
         nn.Linear(HIDDEN, outputs),
     )
@@ -453,20 +541,36 @@ def mlp(inputs: int, outputs: int) -> nn.Sequential:
 
 def make_meta(args: Args) -> nn.Module:
     if args.meta == "attention":
-        return Attention()
+        return NSRL(args.head)
     return mlp(STATES[0].numel(), len(LOCATIONS))  # h-DQN, the paper's baseline
 
 
-class Scale(nn.Module):
+class Frames(nn.Module):
+    """From the bytes of each frame [N, frames, height * width] to brightness [N, frames, height, width]."""
+
+    def __init__(self, size: tuple[int, int], unit: int) -> None:
+        super().__init__()
+        self.size = size
+        self.unit = unit
+
     def forward(self, frames: Tensor) -> Tensor:
-        return frames / 255
+        return frames.unflatten(-1, self.size) / self.unit
 
 
-def pixel_controller() -> nn.Module:
-    """DQN's network, with a head for each location: from frames [N, 4, 84, 84] to logits [N, L, A]."""
+def small_controller() -> nn.Sequential:
+    """Ours: the room never scrolls, so a dense layer can learn what a change at each place means."""
     return nn.Sequential(
-        Scale(),
-        nn.Conv2d(FRAME_STACK, 32, 8, stride=4),
+        Frames(SMALL_SIZE, unit=64),  # shrinking dims a sprite
+        mlp(SMALL_FRAMES * math.prod(SMALL_SIZE), len(LOCATIONS) * len(ACTIONS), first=HIDDEN // 2),
+        nn.Unflatten(1, (len(LOCATIONS), len(ACTIONS))),
+    )
+
+
+def dqn_controller() -> nn.Sequential:
+    """The paper's: DQN's network, with a head for each location."""
+    return nn.Sequential(
+        Frames(DQN_SIZE, unit=255),
+        nn.Conv2d(DQN_FRAMES, 32, 8, stride=4),
         nn.ReLU(),
         nn.Conv2d(32, 64, 4, stride=2),
         nn.ReLU(),
@@ -480,6 +584,11 @@ def pixel_controller() -> nn.Module:
     )
 
 
+def to_tensor(values: Sequence) -> Tensor:
+    tensor = torch.from_numpy(np.array(values))
+    return tensor.float() if tensor.is_floating_point() else tensor
+
+
 def device_of(network: nn.Module) -> torch.device:
     return next(network.parameters()).device
 
@@ -488,25 +597,22 @@ class Agent(nn.Module):
     def __init__(self, args: Args) -> None:
         super().__init__()
         self.meta = make_meta(args)  # it stays on the CPU: there are only twelve states
-        self.controller = pixel_controller() if args.controller == "pixels" else ram_controller()
+        if args.controller == "ram":  # each controller maps observations to logits [N, L, A]
+            self.controller = ram_controller()
+        elif args.convolutional:
+            self.controller = dqn_controller()
+        else:
+            self.controller = small_controller()
 
     @torch.no_grad()
-    def choose_goals(self, rooms: list[Room], rng: np.random.Generator, epsilon: float = 0) -> None:
-        """ε-greedily, in each room that has no option under way."""
-        idle = [room for room in rooms if room.option is None]
-        if not idle:
-            return
-        greedy = self.meta(STATES).argmax(dim=1).tolist()
-        for room in idle:
-            if rng.random() < epsilon:
-                room.choose(int(rng.integers(len(LOCATIONS))))
-            else:
-                room.choose(greedy[room.state])
+    def best_goals(self) -> list[int]:
+        """The meta-controller's greedy move in each of the twelve states."""
+        return self.meta(STATES).argmax(dim=1).tolist()
 
     @torch.no_grad()
     def act(self, rooms: list[Room], rng: np.random.Generator, epsilon: np.ndarray | float = 0) -> list[int]:
         """An ε-greedy action towards each room's goal."""
-        obs = torch.from_numpy(np.array([room.obs for room in rooms]))
+        obs = to_tensor([room.obs for room in rooms])
         logits = self.controller(obs.to(device_of(self.controller)))  # [N, L, A]
         goals = [room.goal for room in rooms]
         greedy = logits[range(len(rooms)), goals].argmax(dim=1)
@@ -515,51 +621,56 @@ class Agent(nn.Module):
         return np.where(explore, random_actions, greedy.cpu().numpy()).tolist()
 
 
+def choose_goals(rooms: list[Room], best_goals: list[int], rng: np.random.Generator, epsilon: float = 0) -> None:
+    """ε-greedily, in each room that has no option under way."""
+    for room in rooms:
+        if room.option is not None:
+            continue
+        if rng.random() < epsilon:
+            room.choose(int(rng.integers(len(LOCATIONS))))
+        else:
+            room.choose(best_goals[room.state])
+
+
 # ---- Double DQN with prioritised replay ----
 
 PRIORITY_ALPHA = 0.5  # the power of the error that a priority is
 PRIORITY_FLOOR = 1e-3  # added to every error, so that no transition is forgotten
 FIRST_BETA = 0.5  # it rises to 1 by the end of training
-TRANSFORMER_SLOWDOWN = 100  # ours: once a softmax saturates, the predicates that it has dropped are lost for good
-
-
-def to_tensor(array: np.ndarray) -> Tensor:
-    tensor = torch.from_numpy(array)
-    return tensor.float() if tensor.is_floating_point() else tensor
+REASONER_SLOWDOWN = 3  # ours: the reasoner's learning rate is the meta-controller's divided by this
+SHARPENING = 0.003  # ours: the weight of a penalty on idle attention
 
 
 class Replay:
-    """Transitions, drawn in proportion to a power of their last error (Schaul et al. 2015)."""
+    """Transitions, drawn in proportion to a power of their last error (Schaul et al. 2015).
+
+    Nothing is copied, so a frame is stored once, however many observations show it. A transition holds bytes and
+    lists, because lasting NumPy arrays fragment the heap until it is many times their size.
+    """
 
     def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
-        self.columns: list[np.ndarray] = []  # an array for each field of a Transition
+        self.transitions: dict[int, Transition] = {}
         self.priorities = np.zeros(capacity)
         self.highest = 1.0
         self.added = 0
 
     def add(self, transition: Transition) -> None:
-        values = [np.asarray(value) for value in transition]
-        if not self.columns:  # allocated once: lasting small arrays would fragment the heap
-            for value in values:
-                self.columns.append(np.zeros((self.capacity, *value.shape), value.dtype))
-        row = self.added % self.capacity
-        for column, value in zip(self.columns, values, strict=True):
-            column[row] = value
+        row = self.added % len(self.priorities)
+        self.transitions[row] = transition
         self.priorities[row] = self.highest  # so that it is soon replayed
         self.added += 1
 
     def sample(self, size: int, beta: float, rng: np.random.Generator) -> tuple[np.ndarray, Transition]:
         """Rows, and their transitions as tensors. With beta = 1, the weights undo the bias of the draw in full."""
-        totals = self.priorities[: self.added].cumsum()
+        priorities = self.priorities[: self.added]
+        totals = priorities.cumsum()
         rows = totals.searchsorted(rng.random(size) * totals[-1])
-        batch = Transition(*(column[rows] for column in self.columns))
-        importance = self.priorities[rows] ** -beta
-        importance /= importance.mean()  # Schaul et al. divide by the greatest
+        drawn = [self.transitions[row] for row in rows]
+        batch = Transition(*map(to_tensor, zip(*drawn, strict=True)))
+        importance = to_tensor((priorities[rows] / priorities.min()) ** -beta)  # the greatest possible is 1
         if batch.weight.ndim == 2:  # the controller's: [N, L]
             importance = importance[:, None]
-        batch = batch._replace(weight=batch.weight * importance)
-        return rows, Transition(*map(to_tensor, batch))
+        return rows, batch._replace(weight=batch.weight * importance)
 
     def update(self, rows: np.ndarray, errors: Tensor) -> None:
         sizes = errors.abs().numpy(force=True)
@@ -576,13 +687,21 @@ def double_dqn_target(reward: Tensor, discount: Tensor, next_online: Tensor, nex
 
 def meta_loss(online: nn.Module, target: nn.Module, batch: Transition) -> tuple[Tensor, Tensor]:
     """The loss below Eq. 13, and each transition's error."""
-    q_values = online(STATES)  # [12, L]
+    if kappa_decides(online):
+        attention = online.reasoner(STATES)
+        kappa = multi_hop(STATES, attention)
+        q_values = online.head(kappa)  # [12, L]
+        proved = of_moves(kappa).sum(dim=1)  # ours: draw the attention away from chains that prove no move
+        penalty = -SHARPENING * torch.log(proved + TINY).mean()
+    else:
+        q_values = online(STATES)
+        penalty = torch.zeros(())
     with torch.no_grad():
         next_online = q_values[batch.next_obs]
         next_target = target(STATES)[batch.next_obs]
         td_target = double_dqn_target(batch.reward, batch.discount, next_online, next_target)
     errors = q_values[batch.obs, batch.action] - td_target
-    return (batch.weight * errors**2).mean(), errors
+    return (batch.weight * errors**2).mean() + penalty, errors
 
 
 def controller_loss(online: nn.Module, target: nn.Module, batch: Transition, gap: float) -> tuple[Tensor, Tensor]:
@@ -612,9 +731,8 @@ def controller_loss(online: nn.Module, target: nn.Module, batch: Transition, gap
 
 def make_optimizer(network: nn.Module, rate: float) -> torch.optim.Adam:
     parts: list[tuple[nn.Module, float]] = [(network, rate)]
-    if isinstance(network, Attention):
-        slow = rate / TRANSFORMER_SLOWDOWN
-        parts = [(network.head, rate), (network.over_predicates, slow), (network.over_paths, slow)]
+    if isinstance(network, NSRL):
+        parts = [(network.head, rate), (network.reasoner, rate / REASONER_SLOWDOWN)]
     groups = [{"params": part.parameters(), "initial_lr": lr} for part, lr in parts]
     return torch.optim.Adam(groups, fused=True)
 
@@ -689,6 +807,7 @@ def train(run: Run, args: Args, out: Path) -> None:
     controller = Learner(agent.controller, loss, args.buffer_size, args.batch_size, args.learning_rate)
     meta = Learner(agent.meta, meta_loss, META_BUFFER_SIZE, META_BATCH_SIZE, args.meta_learning_rate)
     learning_starts = first_step + LEARNING_STARTS + REFILL * first_step
+    best_goals = agent.best_goals()
     archive = Archive()
     selection = Selection(run, args)
 
@@ -712,12 +831,10 @@ def train(run: Run, args: Args, out: Path) -> None:
                     room.reset(random_noops(rng))
 
             # Play.
-            agent.choose_goals(rooms, rng, epsilon=max(1 - 2 * progress, META_EPSILON_LEAST))
+            choose_goals(rooms, best_goals, rng, epsilon=max(1 - 2 * progress, META_EPSILON_LEAST))
             actions = agent.act(rooms, rng, epsilons)
             for room, action in zip(rooms, actions, strict=True):
-                taught = np.arange(len(LOCATIONS)) == room.goal  # [L]
-                if args.hindsight:  # ours
-                    taught[:] = True
+                taught = [args.hindsight or goal == room.goal for goal in range(len(LOCATIONS))]  # hindsight is ours
                 transition, meta_transition = room.step(action)
                 controller.replay.add(transition._replace(weight=taught))
                 if meta_transition:
@@ -732,6 +849,7 @@ def train(run: Run, args: Args, out: Path) -> None:
                 losses = {"controller": controller.update(progress, args.target_network_frequency, rng)}
                 if iteration % META_PERIOD == 0 and meta.replay.added:
                     losses["meta"] = meta.update(progress, args.target_network_frequency, rng)
+                    best_goals = agent.best_goals()
                 if iteration % LOG_PERIOD == 0:
                     for level, value in losses.items():
                         writer.add_scalar(f"losses/{level}", value, run.steps)
@@ -753,14 +871,19 @@ def train(run: Run, args: Args, out: Path) -> None:
 # ---- Evaluation, and reading rules from the attention (5.3) ----
 
 TEST_STREAM, SELECTION_STREAM = 2**32, 2**32 + 1  # of random numbers; training's is the step that it starts from
-RULES_SHOWN = 3  # for each move
+LEAST_SHARE = 0.05  # of its move's κ, for a rule to be printed
+
+
+class Move(NamedTuple):
+    state: int
+    goal: int
 
 
 class Evaluation(NamedTuple):
     returns: list[int]
     lengths: list[int]  # steps, with the no-ops
     cut_off: list[bool]  # stopped by our limits, before a death or a door
-    decisions: list[Transition]  # the meta-controller's
+    moves: Counter[Move]  # the meta-controller's
 
     def figures(self) -> dict[str, Any]:
         return {"returns": self.returns, "lengths": self.lengths, "cut_off": self.cut_off}
@@ -779,20 +902,21 @@ def evaluate(agent: Agent, rooms: list[Room], seed: int, stream: int) -> Evaluat
     rng = np.random.default_rng([seed, stream])
     for room in rooms:
         room.reset(random_noops(rng))
-    decisions = []
+    best_goals = agent.best_goals()
+    moves: Counter[Move] = Counter()
     playing = rooms
     while playing:
-        agent.choose_goals(playing, rng)
+        choose_goals(playing, best_goals, rng)
         for room, action in zip(playing, agent.act(playing, rng), strict=True):
             _, meta_transition = room.step(action)
             if meta_transition:
-                decisions.append(meta_transition)
+                moves[Move(meta_transition.obs, meta_transition.action)] += 1
         playing = [room for room in playing if not room.over]
     return Evaluation(
         returns=[room.score for room in rooms],
         lengths=[room.steps - room.first_step for room in rooms],
         cut_off=[not room.ended for room in rooms],
-        decisions=decisions,
+        moves=moves,
     )
 
 
@@ -816,35 +940,72 @@ def paths(matrices: Tensor, source: int, hops: int) -> Iterator[list[Atom]]:
             yield [atom, *rest]
 
 
+def without_loops(path: list[Atom]) -> list[Atom]:
+    """Atoms that only lead back to where the path has been are idle: it proves the same without them."""
+    kept: list[Atom] = []
+    for atom in path:
+        kept.append(atom)
+        sources = [earlier.source for earlier in kept]
+        if atom.target in sources:
+            del kept[sources.index(atom.target) :]
+    return kept
+
+
+class Rule(NamedTuple):
+    confidence: float  # what it adds to κ[man, goal]
+    body: str
+
+
 @torch.no_grad()
-def rules(meta: nn.Module, state: int, goal: int) -> list[tuple[float, str]]:
-    """The chains that prove Move(man, goal), surest first: the attention on the length times that on each hop."""
-    if not isinstance(meta, Attention):
+def rules(meta: nn.Module, state: int, goal: int) -> list[Rule]:
+    """The chains that prove Move(man, goal), surest first. There are none to offer if κ favours another move."""
+    if not isinstance(meta, NSRL):
         return []
-    (on_predicates,), (on_lengths,) = meta.attend(STATES[state, None])  # [T, P] and [T]
-    found = []
+    attention = meta.reasoner(STATES)
+    kappa = of_moves(multi_hop(STATES, attention))[state]  # [L]
+    if not kappa_decides(meta) and kappa.argmax() != goal:
+        return []
+    confidences: defaultdict[str, float] = defaultdict(float)
     for path in paths(STATES[state], MAN, HOPS):
         if path[-1].target == goal:
-            predicates = [atom.predicate for atom in path]
-            on_hops = on_predicates[range(len(path)), predicates]
-            confidence = on_lengths[len(path) - 1] * on_hops.prod()
-            found.append((confidence.item(), " ∧ ".join(map(str, path))))
+            chain = tuple(atom.predicate for atom in path)
+            body = " ∧ ".join(map(str, without_loops(path)))
+            confidences[body] += attention.on_chain(chain)[state].item()
+    found = [Rule(confidence, body) for body, confidence in confidences.items()]
     return sorted(found, reverse=True)
 
 
-def explain(meta: nn.Module, decisions: list[Transition]) -> list[str]:
-    """Each move that was made, in the order of their first making, with its surest proofs."""
-    moves = [(decision.obs, decision.action) for decision in decisions]
+def move_name(goal: int) -> str:
+    return f"Move(man,{NAMES[goal]})"
+
+
+def explain(meta: nn.Module, moves: Counter[Move]) -> list[str]:
+    """Each move that was made, in the order of their first making, with the chains that its κ is the sum of."""
     lines = []
-    for state, goal in sorted(set(moves), key=moves.index):
+    for (state, goal), count in moves.items():
         spot, has_key = SITUATIONS[state]
         holding = "with" if has_key else "without"
-        count = moves.count((state, goal))
-        head = f"Move(man,{NAMES[goal]})"
-        lines.append(f"At {NAMES[spot]}, {holding} the key ({count} times): {head}")
-        for confidence, body in rules(meta, state, goal)[:RULES_SHOWN]:
-            lines.append(f"  {confidence:7.2g}  {head} ← {body}")
+        lines.append(f"At {NAMES[spot]}, {holding} the key ({count / moves.total():.0%} of moves): {move_name(goal)}")
+        found = rules(meta, state, goal)
+        kappa = sum(rule.confidence for rule in found) + TINY
+        for rule in found:
+            share = rule.confidence / kappa
+            if share >= LEAST_SHARE:
+                lines.append(f"  {share:4.0%} of κ = {kappa:.2g}  {move_name(goal)} ← {rule.body}")
     return lines
+
+
+@torch.no_grad()
+def agreement(meta: NSRL, moves: Counter[Move]) -> float:
+    """The share of moves whose first rule decides alone: it outweighs all the chains for any other move."""
+    kappa = of_moves(multi_hop(STATES, meta.reasoner(STATES)))  # [12, L]
+    decided = 0
+    for (state, goal), count in moves.items():
+        rivals = np.delete(kappa[state].numpy(), goal)
+        found = rules(meta, state, goal)
+        if found and found[0].confidence > rivals.max():
+            decided += count
+    return decided / moves.total()
 
 
 # ---- Ours: a controller that reads RAM ----
@@ -881,7 +1042,7 @@ class RamFeatures(nn.Module):
         return torch.cat([phases.sin(), phases.cos(), skull_speed[:, None], held], dim=1)
 
 
-def ram_controller() -> nn.Module:
+def ram_controller() -> nn.Sequential:
     """From a batch of RamObs [N, 5] to logits [N, L, A]."""
     return nn.Sequential(
         RamFeatures(),
@@ -1039,9 +1200,9 @@ def record_gif(agent: Agent, args: Args, path: Path) -> None:
     images = []
     while not room.over:
         if room.option is None:
-            agent.choose_goals([room], rng)
+            room.choose(agent.best_goals()[room.state])
             goal = LOCATIONS[room.goal]
-            caption = f"Move(man,{goal.name})"
+            caption = move_name(room.goal)
             for _, body in rules(agent.meta, room.state, room.goal)[:1]:
                 caption += "\n  if " + body.replace(" ∧ ", "\n  and ")
         room.screens = []
@@ -1056,7 +1217,7 @@ def record_gif(agent: Agent, args: Args, path: Path) -> None:
 
 # ---- Checkpoints ----
 
-FORMAT = 1
+FORMAT = 2
 NOT_SAVED = ("load", "out", "resume", "device", "gif")  # these settings belong to one command
 
 
@@ -1070,6 +1231,8 @@ def save(path: Path, run: Run, args: Args) -> None:
         "train_seconds": run.train_seconds,
         "curve": run.curve,
     }
+    if isinstance(run.best.meta, NSRL):
+        checkpoint["first_value"] = run.best.meta.reasoner.first_value
     if run.best is not run.last:
         checkpoint["best_steps"] = run.best_steps
         checkpoint["last_weights"] = run.last.state_dict()
@@ -1099,9 +1262,33 @@ def read_checkpoint(path: Path | str) -> dict[str, Any]:
     found = saved.get("format")
     if type(found) is not int:
         raise ValueError(f"{path} has format {found!r}, which is not a whole number")
-    if found != FORMAT:
-        raise ValueError(f"{path} has format {found!r}, and this release reads format {FORMAT}")
+    if found not in (1, FORMAT):
+        raise ValueError(f"{path} has format {found!r}, and this release reads formats 1 and {FORMAT}")
+    if found == 1:  # it had only the paper's networks
+        settings |= {"head": True, "convolutional": True}
+        saved["first_value"] = 1
     return saved
+
+
+def from_format_1(weights: dict[str, Tensor], agent: Agent) -> dict[str, Tensor]:
+    """One transformer served all the hops, so each gets a copy. There were no embeddings, so they stay at 0."""
+    renamed = {name: value for name, value in agent.state_dict().items() if name.endswith("embeddings")}
+    for name, value in weights.items():
+        name = name.replace("meta.head.", "meta.head.mlp.")
+        name = name.replace("meta.over_", "meta.reasoner.over_")
+        for hop in range(HOPS):
+            renamed[name.replace("over_predicates.", f"over_predicates.{hop}.")] = value
+    return renamed
+
+
+def load_agent(saved: dict[str, Any], weights: dict[str, Tensor]) -> Agent:
+    agent = Agent(Args(**saved["args"]))
+    if saved["format"] == 1:
+        weights = from_format_1(weights, agent)
+    agent.load_state_dict(weights)
+    if isinstance(agent.meta, NSRL):
+        agent.meta.reasoner.first_value = int(bool(saved["first_value"]))
+    return agent
 
 
 def saved_settings(path: Path | str) -> dict[str, Any]:
@@ -1115,12 +1302,9 @@ def saved_settings(path: Path | str) -> dict[str, Any]:
 
 def load(path: Path | str) -> Run:
     saved = read_checkpoint(path)
-    args = Args(**saved["args"])
     try:
-        best = Agent(args)
-        best.load_state_dict(saved["weights"])
-        last = copy.deepcopy(best)
-        last.load_state_dict(saved.get("last_weights", saved["weights"]))
+        best = load_agent(saved, saved["weights"])
+        last = load_agent(saved, saved.get("last_weights", saved["weights"]))
         run = Run(
             last=last,
             best=best if saved["curve"] else last,  # with no evaluation, nothing has been selected
@@ -1130,7 +1314,7 @@ def load(path: Path | str) -> Run:
             train_seconds=float(saved["train_seconds"]),
             curve=list(saved["curve"]),
         )
-    except (KeyError, TypeError, ValueError, RuntimeError):
+    except (AttributeError, KeyError, TypeError, ValueError, RuntimeError):
         raise ValueError(f"{path} is damaged: its settings, figures and weights do not fit together") from None
     for weights in [*best.parameters(), *last.parameters()]:
         if not weights.isfinite().all():
@@ -1143,7 +1327,7 @@ def load(path: Path | str) -> Run:
 LIBRARIES = ("ale-py", "numpy", "torch")
 OUTPUTS = ("results.json", "rules.txt", "play.gif")
 FULL_SCORE = 400
-MAX_PIXEL_TRANSITIONS = 1_000_000  # DQN's replay; here, 56 GB
+MAX_PIXEL_TRANSITIONS = 1_000_000  # DQN's replay; with its frames, 7 GB or more
 # The least and the greatest value of each setting.
 RANGES = {
     "sticky": (0, 0.99),
@@ -1170,13 +1354,13 @@ def check(args: Args) -> None:
     if args.meta not in ("attention", "mlp") or args.controller not in ("ram", "pixels"):
         raise ValueError("--meta must be attention or mlp, and --controller must be ram or pixels")
     if args.controller == "pixels" and args.buffer_size > MAX_PIXEL_TRANSITIONS:
-        raise ValueError(f"with pixels, --buffer-size must be at most {MAX_PIXEL_TRANSITIONS:,}: each takes 56 kB")
+        raise ValueError(f"with pixels, --buffer-size must be at most {MAX_PIXEL_TRANSITIONS:,}")
     if args.resume and (args.load or not args.out):
         raise ValueError("--resume needs --out, the folder of the run to continue, and no --load")
     if args.load or args.resume:
         path = args.load or Path(args.out or "", "agent.pt")
         saved = Args(load=path)
-        for name in "meta", "controller", "paper":
+        for name in "meta", "head", "controller", "convolutional", "paper":
             if getattr(args, name) != getattr(saved, name):
                 raise ValueError(f"{path} was trained with --{name} {getattr(saved, name)}, which cannot change")
 
@@ -1231,10 +1415,15 @@ def report(run: Run, args: Args, out: Path) -> None:
     """Score the best agent, and print and save what it does."""
     rooms = make_rooms(args, TEST_STREAM)
     evaluation = evaluate(run.best, rooms, args.seed, TEST_STREAM)
-    lines = explain(run.best.meta, evaluation.decisions)
-    if args.meta == "attention":
-        print("The network's head chooses the moves. The rules below one prove it, but are not its cause.")
+    meta = run.best.meta
+    lines = explain(meta, evaluation.moves)
     print(*lines, sep="\n")
+    figures = evaluation.figures()
+    if isinstance(meta, NSRL):
+        figures["agreement"] = agreement(meta, evaluation.moves)
+        print(f"Agreement: the first rule alone would pick {figures['agreement']:.0%} of the moves")
+    if args.meta == "attention" and args.head:
+        print("The head chooses the moves. Rules are shown only where κ favours the same move, and are not its cause.")
     reached = reach(run.best, rooms, args.seed)
     print(f"The controller alone reaches, in {args.episodes} tries each: {reached}")
 
@@ -1252,7 +1441,7 @@ def report(run: Run, args: Args, out: Path) -> None:
         save_results(
             out,
             args,
-            **evaluation.figures(),
+            **figures,
             reached=reached,
             steps=run.steps,
             selection_steps=run.selection_steps,
@@ -1269,7 +1458,7 @@ def report(run: Run, args: Args, out: Path) -> None:
 def main(args: Args) -> None:
     check(args)
     device = choose_device(args)
-    if args.controller == "ram":
+    if args.controller == "ram" or not args.convolutional:
         torch.set_num_threads(1)  # the networks are too small to share out
     torch.manual_seed(args.seed)
     if args.load:

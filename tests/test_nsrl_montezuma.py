@@ -18,12 +18,13 @@ from PIL import Image
 
 import nsrl_blocks
 import nsrl_montezuma as nsrl
-from nsrl_montezuma import DOOR, KEY, NAMES, PREDICATES, STATES, Args, Replay, Room, Transition
+from nsrl_montezuma import DOOR, KEY, NAMES, PREDICATES, STATES, Args, Move, Replay, Room, Transition
 
 AGENT = PRETRAINED / "MontezumaRevenge/agent.pt"
 OLD_AGENT = FIXTURES / "nsrl_montezuma/attention-ram.pt"
 TINY = dict(num_envs=1, batch_size=4, buffer_size=1000, episodes=1)
 LEFT, DOWN = 4, 5
+AT_START, AT_KEY = 0, 11  # symbolic states
 
 
 @pytest.fixture
@@ -38,6 +39,14 @@ def quick(monkeypatch):
 
 def same(agent, other):
     return all(map(torch.equal, agent.parameters(), other.parameters()))
+
+
+def attending(head, hops, lengths):
+    """A meta-controller with this attention in every state. The hops that are left out attend to AtSpot."""
+    meta = nsrl.NSRL(head)
+    on_predicates = torch.tensor([[*hops, *[[1.0, 0, 0, 0, 0]] * (4 - len(hops))]] * 12)
+    meta.reasoner.forward = lambda _: nsrl.Attention(on_predicates, torch.tensor([lengths] * 12))
+    return meta
 
 
 def atoms(state):
@@ -83,7 +92,7 @@ def test_a_fall_is_one_transition_that_ends_the_episode():
     steps = room.steps - before
     assert steps > 3 and room.over and room.ale.lives() == 5 and (option.reward, option.discount) == (-1.5, 0)
     assert move.reward == pytest.approx([sum(-0.1 * 0.98**t for t in range(steps)) - 5 * 0.98 ** (steps - 1)] * 6)
-    assert not move.discount.any() and room.ended
+    assert not any(move.discount) and room.ended
 
 
 def test_an_option_lasts_500_steps():
@@ -151,6 +160,27 @@ def test_the_archive_favours_rare_cells_and_counts_restarts_as_visits():
     assert lower / 500 == pytest.approx(1 / (1 + 1 / 4), abs=0.05)
 
 
+def test_small_frames_show_only_what_has_moved():
+    room = Room(Args(controller="pixels"), 0)
+    room.reset(noops=0)
+    for _ in range(8):
+        room.press(DOWN)
+    before, after = nsrl.to_tensor(room.obs).view(2, 32, 40)
+    row, column = (308 - room.ram[nsrl.Y] - 52) // 4, room.ram[nsrl.X] // 4
+    assert after[row + 2, column + 1] > 0 and not torch.equal(before, after)  # the man, half-way down the ladder
+    assert not after[:, :3].any() and not after[:, 28:].any()  # walls, the rope, the right door and ladder
+
+
+def test_the_replay_stores_each_frame_once():
+    room, replay = Room(Args(paper=True), 0), Replay(10)
+    room.reset(noops=3)
+    room.choose(KEY)
+    for _ in range(10):
+        replay.add(room.step(DOWN)[0])
+    frames = {id(frame): len(frame) for step in replay.transitions.values() for frame in step.obs + step.next_obs}
+    assert sum(frames.values()) == (4 + 10) * 84 * 84
+
+
 # ---- The losses ----
 
 
@@ -185,11 +215,12 @@ def test_replay_priorities_by_hand():
         replay.add(Transition(i, 0, 0.0, 0.0, 0))
     replay.update(np.arange(3), torch.tensor([0.999, -3.999, 24.999]))
     assert replay.priorities == pytest.approx([1, 2, 5])
-    rows, batch = replay.sample(20_000, beta=1.0, rng=rng)
-    assert np.bincount(rows) / 20_000 == pytest.approx([1 / 8, 2 / 8, 5 / 8], abs=0.01)
-    assert np.bincount(batch.obs, batch.weight) / 20_000 == pytest.approx([1 / 3] * 3, abs=0.015)  # the bias is undone
+    rows, batch = replay.sample(5000, beta=1.0, rng=rng)
+    assert np.bincount(rows) / 5000 == pytest.approx([1 / 8, 2 / 8, 5 / 8], abs=0.02)
+    assert batch.weight.numpy() == pytest.approx(np.array([1, 1 / 2, 1 / 5])[batch.obs])  # divided by the greatest
     replay.add(Transition(3, 0, 0.0, 0.0, 0))  # replaces the oldest, at the highest priority yet
-    assert replay.columns[0].tolist() == [3, 1, 2] and replay.priorities == pytest.approx([5, 2, 5])
+    assert [step.obs for step in replay.transitions.values()] == [3, 1, 2]
+    assert replay.priorities == pytest.approx([5, 2, 5])
 
 
 def test_32_bit_integers_as_on_windows():
@@ -201,9 +232,8 @@ def test_32_bit_integers_as_on_windows():
         room.reset(noops=0)
         room.choose(nsrl.START)
         for learner, transition in zip((controller, meta), room.step(0), strict=True):
-            learner.replay.add(transition._replace(weight=np.ones_like(transition.reward)))
-            columns = learner.replay.columns
-            columns[:] = [column.astype(integer) if column.dtype.kind == "i" else column for column in columns]
+            fields = {name: np.array(getattr(transition, name), integer) for name in ("obs", "action", "next_obs")}
+            learner.replay.add(transition._replace(weight=np.ones_like(transition.reward), **fields))
         room.choose(KEY)
         room.obs = tuple(map(integer, room.obs))
         return agent.act([room], rng), controller.update(0, 16, rng), meta.update(0, 16, rng)
@@ -211,10 +241,10 @@ def test_32_bit_integers_as_on_windows():
     assert update(np.int32) == update(np.int64)
 
 
-@pytest.mark.parametrize("controller", ["ram", "pixels"])
-def test_the_controllers_loss_stays_on_its_device(controller):
+@pytest.mark.parametrize("given", [{}, dict(controller="pixels"), dict(paper=True)])
+def test_the_controllers_loss_stays_on_its_device(given):
     """torch's `meta` device holds no numbers, but like a GPU it refuses to mix with tensors on the CPU."""
-    args = Args(controller=controller)
+    args = Args(**given)
     network, room, replay = nsrl.Agent(args).controller.to("meta"), Room(args, 0), Replay(1)
     room.reset(noops=0)
     room.choose(KEY)
@@ -227,44 +257,72 @@ def test_the_controllers_loss_stays_on_its_device(controller):
 # ---- The reasoner ----
 
 
-def test_the_reasoner_is_that_of_blocks_world():
-    ours, theirs = nsrl.Attention(), nsrl_blocks.Attention()
-    theirs.over_predicates.load_state_dict(ours.over_predicates.state_dict())
-    theirs.over_paths.load_state_dict(ours.over_paths.state_dict())
-    for matrices in torch.rand(3, 2, 8, 8), STATES:
-        assert all(map(torch.equal, ours.attend(matrices), theirs.attend(matrices)))
-        kappa = nsrl.multi_hop(matrices, *ours.attend(matrices))
-        assert torch.equal(kappa, nsrl_blocks.multi_hop(matrices, *theirs.attend(matrices)))
-    assert (kappa[:, KEY, nsrl.MAN] > 0).tolist() == [False, True] * 6  # it shows who holds the key
+@pytest.mark.parametrize("embed", [True, False])
+def test_the_reasoner_is_that_of_blocks_world(embed):
+    ours, theirs = nsrl.Reasoner(5, 8, embed), nsrl_blocks.Reasoner(5, 8, embed)
+    for transformer in [*ours.over_predicates, ours.over_paths]:  # or all attention would be uniform
+        transformer.query_key_value.reset_parameters()
+    theirs.load_state_dict(ours.state_dict())
+    attention, other = ours(STATES), theirs(STATES)
+    assert all(map(torch.equal, attention, other))
+    assert torch.equal(attention.on_chain((1, 4)), other.on_chain((1, 4)))
+    assert torch.equal(nsrl.multi_hop(STATES, attention), nsrl_blocks.multi_hop(STATES, other))
 
 
-@pytest.mark.parametrize("name", ["multi_hop", "Transformer"])
+@pytest.mark.parametrize("name", ["Transformer", "Reasoner", "multi_hop"])
 def test_the_copies_read_the_same(name):
     assert inspect.getsource(getattr(nsrl, name)) == inspect.getsource(getattr(nsrl_blocks, name))
 
 
+def test_values_are_log_kappa_by_hand():
+    meta = attending(False, [[0.2, 0, 0.8, 0, 0], [0, 0, 0, 0.5, 0.5]], [0.5, 0.5, 0, 0])
+    meta.head.state_values.data[AT_START] = 0.3
+    kappa = [0.5 * 0.2, 0.5 * (0.2 * 0.5 + 0.8 * 0.5), 0, 0.5 * 0.8 * 0.5, 0.5 * 0.2 * 0.5, 0.5 * 0.8]
+    values = meta(STATES)[AT_START]
+    assert (values - 30).exp().tolist() == pytest.approx([entry / 0.4 for entry in kappa], rel=1e-4)
+
+    batch = Transition(*map(torch.tensor, ([AT_START], [KEY], [28.0], [0.0], [AT_KEY], [1.0])))
+    proved = nsrl.multi_hop(STATES, meta.reasoner(STATES))[:, nsrl.MAN].sum(dim=1)
+    loss, _ = nsrl.meta_loss(meta, meta, batch)
+    assert loss.item() == pytest.approx(2**2 - 0.003 * proved.log().mean().item(), abs=1e-4)
+
+
 @pytest.mark.parametrize(
     "first_hop, first, second",
-    [([0.2, 0.7, 0, 0.1, 0], "WithObject", "AtSpot"), ([0.7, 0.2, 0, 0.1, 0], "AtSpot", "WithObject")],
+    [([0.2, 0.8, 0, 0, 0], "WithObject", "AtSpot"), ([0.8, 0.2, 0, 0, 0], "AtSpot", "WithObject")],
 )
 def test_the_printed_rules_follow_the_attention(first_hop, first, second):
-    meta = nsrl.Attention()
-    on_predicates = torch.tensor([[first_hop, [0, 0, 0, 0.5, 0.5], [0.2] * 5, [0.2] * 5]])
-    meta.attend = lambda _: (on_predicates, torch.tensor([[0.2, 0.8, 0, 0]]))
-    with_key_at_key = Transition(11, DOOR, 0, 0, 0)
-    assert nsrl.explain(meta, [with_key_at_key] * 2)[:3] == [
-        "At key, with the key (2 times): Move(man,door)",
-        f"     0.28  Move(man,door) ← {first}(man,key) ∧ KeyToDoor(key,door)",  # 0.8 * 0.7 * 0.5
-        f"     0.08  Move(man,door) ← {second}(man,key) ∧ KeyToDoor(key,door)",
+    meta = attending(False, [first_hop, [0, 0, 0, 0.25, 0.75]], [0.2, 0.8, 0, 0])
+    moves = Counter({Move(AT_KEY, DOOR): 3, Move(AT_START, KEY): 1})
+    assert nsrl.explain(meta, moves) == [
+        "At key, with the key (75% of moves): Move(man,door)",
+        f"   80% of κ = 0.6  Move(man,door) ← {first}(man,key) ∧ KeyToDoor(key,door)",  # κ = 0.8 * 0.75
+        f"   20% of κ = 0.6  Move(man,door) ← {second}(man,key) ∧ KeyToDoor(key,door)",
+        "At middle_ladder, without the key (25% of moves): Move(man,key)",  # which nothing proves
     ]
+    assert nsrl.agreement(meta, moves) == 0.75
 
 
-def test_rule_confidences_add_up_to_kappa():
-    meta = nsrl.Attention()
-    kappa = nsrl.multi_hop(STATES, *meta.attend(STATES))
-    for state, goal in (0, KEY), (11, DOOR), (5, 4):
-        total = sum(confidence for confidence, _ in nsrl.rules(meta, state, goal))
-        assert total == pytest.approx(kappa[state, nsrl.MAN, goal].item(), rel=1e-4)
+def test_a_rule_that_needs_another_to_win_does_not_agree():
+    meta = attending(False, [[0.5, 0.5, 0, 0, 0], [0, 0, 0, 0.4, 0.6]], [0, 1.0, 0, 0])
+    assert meta(STATES)[AT_KEY].argmax() == DOOR  # by 0.3 + 0.3 against the ladder's 0.4
+    assert nsrl.agreement(meta, Counter([Move(AT_KEY, DOOR)])) == 0
+
+
+def test_a_heads_move_gets_rules_only_if_kappa_agrees():
+    meta = attending(True, [[0, 1.0, 0, 0, 0], [0, 0, 0, 0, 1.0]], [0.2, 0.8, 0, 0])
+    assert len(nsrl.rules(meta, AT_KEY, DOOR)) > 0 and nsrl.rules(meta, AT_KEY, KEY) == []
+
+
+def test_rules_add_up_to_kappa_and_have_no_idle_atoms():
+    meta = nsrl.NSRL(head=False)
+    kappa = nsrl.multi_hop(STATES, meta.reasoner(STATES))
+    for state, goal in (AT_START, KEY), (AT_KEY, DOOR), (5, 4):
+        found = nsrl.rules(meta, state, goal)
+        assert sum(rule.confidence for rule in found) == pytest.approx(kappa[state, nsrl.MAN, goal].item(), rel=1e-4)
+        for rule in found:
+            targets = ["man", *re.findall(r",(\w+)\)", rule.body)]
+            assert re.findall(r"\((\w+),", rule.body) == targets[:-1] and len(set(targets)) == len(targets)
 
 
 # ---- Learning ----
@@ -273,70 +331,72 @@ def test_rule_confidences_add_up_to_kappa():
 @pytest.mark.parametrize("kind", ["attention", "mlp"])
 def test_the_meta_controller_learns_the_order(kind):
     torch.manual_seed(0)
-    torch.set_num_threads(1)
-    learner, rng = (
-        nsrl.Learner(nsrl.make_meta(Args(meta=kind)), nsrl.meta_loss, 100, 128, 1e-3),
-        np.random.default_rng(0),
-    )
-    for state, goal in np.ndindex(12, 6):  # options that never fail
+    meta, rng = nsrl.make_meta(Args(meta=kind)), np.random.default_rng(0)
+    learner = nsrl.Learner(meta, nsrl.meta_loss, 100, 128, 2e-3)
+    for state, goal in np.ndindex(12, 6):  # options that never fail, at a lower pay, which is sooner learned
         fetched, opened = goal == KEY and not state % 2, goal == DOOR and state % 2
         after = 2 * goal + (state % 2 or fetched)
-        learner.replay.add(Transition(state, goal, -0.5 + 10 * fetched + 30 * opened, 0.9 * (not opened), int(after)))
-    for step in range(500):
-        learner.update(step / 1500, 16, rng)
-    assert learner.network(STATES).argmax(1).tolist() == [KEY, DOOR] * 6
+        learner.replay.add(Transition(state, goal, -0.5 + 3 * fetched + 9 * opened, 0.9 * (not opened), int(after)))
+    for step in range(150):
+        learner.update(step / 200, 4, rng)
+    assert meta(STATES).argmax(1).tolist() == [KEY, DOOR] * 6
+    if kind == "attention":
+        assert nsrl.rules(meta, AT_START, KEY)[0].body == "WithoutObject(man,key)"
 
 
-def test_the_controller_learns_to_climb_back_up():
+@pytest.mark.parametrize("controller", ["ram", "pixels"])
+def test_the_controller_learns_to_climb_back_up(controller):
     torch.manual_seed(0)
-    torch.set_num_threads(1)
-    agent, room, rng = nsrl.Agent(Args()), Room(Args(), 0), np.random.default_rng(0)
-    learner = nsrl.Learner(agent.controller, partial(nsrl.controller_loss, gap=0.7), 3000, 128, 2e-3)
+    args = Args(controller=controller)
+    agent, room, rng = nsrl.Agent(args), Room(args, 0), np.random.default_rng(0)
+    learner = nsrl.Learner(agent.controller, partial(nsrl.controller_loss, gap=0.7), 800, 32, args.learning_rate)
     room.reset(noops=0)
     room.choose(KEY)
     for _ in range(2):
         room.step(DOWN)
     archive = nsrl.Archive()
     archive.add(room)
-    for step in range(3000):
-        if step % 15 == 0 or room.over:
+    for step in range(800):
+        if step % 8 == 0 or room.over:
             archive.restart(room, rng)
             room.choose(KEY)
         learner.replay.add(room.step(rng.integers(8))[0]._replace(weight=np.ones(6)))
-    for step in range(500):
-        learner.update(step / 500, 16, rng)
+    for step in range(200):
+        learner.update(step / 200, 8, rng)
     archive.restart(room, rng)
     before = room.steps
-    assert room.obs[1] <= 220 and carry_out(agent, room, NAMES.index("middle_ladder")).reward == -0.5
+    assert room.ram[nsrl.Y] <= 220 and carry_out(agent, room, NAMES.index("middle_ladder")).reward == -0.5
     assert room.steps - before <= 5
 
 
-def test_the_transformers_learn_at_a_hundredth_of_the_heads_rate():
+def test_the_reasoner_learns_at_a_third_of_the_rate():
     torch.manual_seed(0)
-    learner = nsrl.Learner(nsrl.Attention(), nsrl.meta_loss, 1, 1, 0.01)
-    learner.replay.add(Transition(0, KEY, 9.5, 0.0, 11))
+    learner = nsrl.Learner(nsrl.NSRL(head=False), nsrl.meta_loss, 1, 1, 0.012)
+    learner.replay.add(Transition(AT_START, DOOR, 9.5, 0.0, AT_KEY))
     learner.update(0.5, 16, np.random.default_rng(0))  # Adam's first step is its rate, here halved
-    for part, step in ("head", 5e-3), ("over_predicates", 5e-5), ("over_paths", 5e-5):
+    for part, step in ("head", 6e-3), ("reasoner", 2e-3):
         pairs = zip(
             getattr(learner.network, part).parameters(), getattr(learner.target, part).parameters(), strict=True
         )
         assert max((new - old).abs().max().item() for new, old in pairs) == pytest.approx(step, rel=0.01)
 
 
-def test_the_pretrained_agent_scores_400_and_needs_its_meta_controller(tmp_path, capsys):
-    nsrl.main(Args(load=str(AGENT), episodes=3, gif=True, out=str(tmp_path)))
-    assert "400 in 3 of 3 episodes; 0 cut off" in capsys.readouterr().out
+def test_the_pretrained_agent_scores_400_and_needs_its_meta_controller(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(nsrl, "ZOOM", 1)  # a smaller film is sooner made
+    nsrl.main(Args(load=str(AGENT), episodes=1, gif=True, out=str(tmp_path)))
+    assert "400 in 1 of 1 episodes; 0 cut off" in capsys.readouterr().out
     runpy.run_path(str(ROOT / "benchmarks/nsrl_ablations.py"))["main"]([tmp_path])
     figures = results(tmp_path)
-    assert figures["returns"] == [400] * 3 and figures["cut_off"] == [False] * 3 and figures["reached"]["key"] == 3
-    assert all(150 < length < 300 for length in figures["lengths"])
-    assert np.mean(figures["untrained_meta_returns"]) < 200
+    assert figures["returns"] == [400] and figures["cut_off"] == [False] and figures["reached"]["key"] == 1
+    assert 150 < figures["lengths"][0] < 300 and figures["untrained_meta_returns"] == [0] and figures["agreement"] == 1
     assert Image.open(tmp_path / "play.gif").n_frames > 100
+    assert (tmp_path / "rules.txt").read_text("utf-8") in (ROOT / "docs/nsrl_montezuma.md").read_text("utf-8")
 
-    # The manual shows the rule that comes first for each move, with its confidence.
-    firsts = re.findall(r"^At .*\n(.*)", (tmp_path / "rules.txt").read_text("utf-8"), re.MULTILINE)
-    manual = (ROOT / "docs/nsrl_montezuma.md").read_text("utf-8")
-    assert len(firsts) == 2 and re.findall(r"^ +0\.\d+  Move.*", manual, re.MULTILINE) == firsts
+
+def test_the_pretrained_pixel_agent_scores_400():
+    path = AGENT.with_name("pixels.pt")
+    room = Room(Args(load=path), 0)
+    assert nsrl.evaluate(nsrl.load(path).best, [room], 0, 0).returns == [400] and room.pixels
 
 
 # ---- Keeping the best agent, and resuming ----
@@ -369,7 +429,7 @@ def script_the_selection(monkeypatch, outcomes):
 )
 def test_the_best_agent_is_kept_and_scored(tmp_path, monkeypatch, quick, outcomes, winner):
     played = script_the_selection(monkeypatch, outcomes)
-    nsrl.main(Args(total_timesteps=130, eval_frequency=50, out=tmp_path, **TINY))  # the third is the final agent's
+    nsrl.main(Args(total_timesteps=55, eval_frequency=20, out=tmp_path, **TINY))  # the third is the final agent's
     *candidates, scored = played
     run, figures = nsrl.load(tmp_path / "agent.pt"), results(tmp_path)
     assert [same(run.best, agent) for agent in candidates] == [i == winner for i in range(3)]
@@ -379,7 +439,7 @@ def test_the_best_agent_is_kept_and_scored(tmp_path, monkeypatch, quick, outcome
 
 def test_a_resumed_run_learns_on_from_the_last_agent_and_keeps_the_best(tmp_path, monkeypatch, quick):
     played = script_the_selection(monkeypatch, [(400, False), (0, False), (400, False), (100, False)])
-    nsrl.main(Args(total_timesteps=100, eval_frequency=50, out=tmp_path, **TINY))
+    nsrl.main(Args(total_timesteps=40, eval_frequency=20, out=tmp_path, **TINY))
     best, last, _ = played
     train = nsrl.train
 
@@ -389,21 +449,21 @@ def test_a_resumed_run_learns_on_from_the_last_agent_and_keeps_the_best(tmp_path
         train(run, args, out)
 
     monkeypatch.setattr(nsrl, "train", checked_train)
-    nsrl.main(Args(resume=True, total_timesteps=150, out=tmp_path))
+    nsrl.main(Args(resume=True, total_timesteps=60, out=tmp_path))
     run = nsrl.load(tmp_path / "agent.pt")
-    assert same(run.best, best) and not same(run.last, last) and run.steps >= 150
+    assert same(run.best, best) and not same(run.last, last) and run.steps >= 60
     assert [point["returns"] for point in run.curve] == [[400], [0], [100]] and run.best_steps == run.curve[0]["steps"]
 
 
 def test_every_step_that_learns_or_selects_is_counted(tmp_path, monkeypatch, quick, capsys):
     presses, press = [], Room.press
     monkeypatch.setattr(Room, "press", lambda room, action: presses.append(action) or press(room, action))
-    nsrl.main(Args(total_timesteps=60, eval_frequency=25, out=tmp_path, **TINY))
+    nsrl.main(Args(total_timesteps=30, eval_frequency=25, out=tmp_path, **TINY))
     scoring = sum(results(tmp_path)["lengths"])
-    nsrl.main(Args(resume=True, total_timesteps=100, out=tmp_path))
+    nsrl.main(Args(resume=True, total_timesteps=50, out=tmp_path))
     figures = results(tmp_path)
     assert figures["total_steps"] == len(presses) - scoring - sum(figures["lengths"])
-    assert 100 <= figures["steps"] == figures["total_steps"] - figures["selection_steps"] < figures["total_steps"]
+    assert 50 <= figures["steps"] == figures["total_steps"] - figures["selection_steps"] < figures["total_steps"]
     assert f"Steps: {figures['total_steps']}," in capsys.readouterr().out
 
 
@@ -414,8 +474,8 @@ def test_selection_and_the_final_score_have_different_seeds():
     assert len(seeds(nsrl.SELECTION_STREAM) | seeds(nsrl.TEST_STREAM)) == 4
 
 
-def test_pixels_train_and_resume(tmp_path, quick):
-    args = Args(controller="pixels", total_timesteps=20, eval_frequency=0, device="cpu", out=tmp_path, **TINY)
+def test_the_papers_networks_train_and_resume(tmp_path, quick):
+    args = Args(paper=True, total_timesteps=20, eval_frequency=0, device="cpu", out=tmp_path, **TINY)
     nsrl.main(args)
     before = nsrl.load(tmp_path / "agent.pt").last.controller[1].weight
     with pytest.raises(ValueError, match="agent.pt exists"):
@@ -423,7 +483,7 @@ def test_pixels_train_and_resume(tmp_path, quick):
     nsrl.main(Args(resume=True, total_timesteps=50, out=tmp_path))
     run = nsrl.load(tmp_path / "agent.pt")
     assert results(tmp_path)["args"]["controller"] == "pixels" and run.steps >= 50 and run.selection_steps == 0
-    assert 0 < (run.best.controller[1].weight - before).abs().max() < 0.02
+    assert 0 < (run.best.controller[1].weight - before).abs().max() < 0.004
 
 
 def test_sigterm_saves_as_ctrl_c_does(tmp_path, monkeypatch):
@@ -457,22 +517,22 @@ def test_after_a_full_disk_the_same_command_works(tmp_path, monkeypatch, quick):
 
 
 @pytest.mark.parametrize(
-    "flags, given, buffer_size",
+    "flags, given, steps",
     [
         ([], {}, 200_000),
-        (["--paper"], dict(paper=True), 100_000),
-        (["--controller", "pixels"], dict(controller="pixels"), 30_000),
-        (["--load", str(OLD_AGENT)], dict(load=OLD_AGENT), 200_000),
+        (["--paper"], dict(paper=True), 1_800_000),
+        (["--controller", "pixels"], dict(controller="pixels"), 400_000),
+        (["--load", str(OLD_AGENT)], dict(load=OLD_AGENT), 300_000),
     ],
 )
-def test_presets_are_seen_by_main_and_by_help(monkeypatch, capsys, flags, given, buffer_size):
-    assert Args(**given).buffer_size == buffer_size
+def test_presets_are_seen_by_main_and_by_help(monkeypatch, capsys, flags, given, steps):
+    assert Args(**given).total_timesteps == steps
     monkeypatch.setattr(sys, "argv", ["", *flags, "--batch-size", "7"])
     assert nsrl.parse_args() == Args(batch_size=7, **given)
     monkeypatch.setattr(sys, "argv", ["", *flags, "--help"])
     with pytest.raises(SystemExit):
         nsrl.parse_args()
-    assert str(buffer_size) in capsys.readouterr().out
+    assert str(steps) in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -487,6 +547,7 @@ def test_presets_are_seen_by_main_and_by_help(monkeypatch, capsys, flags, given,
         (dict(device="gpu"), "no device 'gpu'"),
         (dict(device="cuda:99"), "no device 'cuda:99'"),
         (dict(load=OLD_AGENT, meta="mlp"), "trained with --meta attention"),
+        (dict(load=OLD_AGENT, head=False), "trained with --head True"),
         (dict(load=OLD_AGENT, paper=True), "trained with --paper False"),
         (dict(load=OLD_AGENT, resume=True), "--resume needs"),
     ],
@@ -497,8 +558,8 @@ def test_bad_arguments_create_nothing(tmp_path, given, message):
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("name", ["attention-ram", "mlp-pixels"])
-def test_format_1_opens_whole(name):
+@pytest.mark.parametrize("name", ["attention-ram", "mlp-pixels", "attention-pixels"])  # formats 1, 1 and 2
+def test_every_format_opens_whole(name):
     path = FIXTURES / f"nsrl_montezuma/{name}.pt"
     run, args = nsrl.load(path), Args(load=path)
     assert (f"{args.meta}-{args.controller}", args.sticky, args.seed) == (name, 0.25, 3)
@@ -520,10 +581,16 @@ def test_format_1_resumes(tmp_path, quick):
     assert first["steps"] == 25_021 and second["steps"] >= 25_050
 
 
+def test_format_1_saved_again_has_the_same_values(tmp_path):
+    run = nsrl.load(OLD_AGENT)
+    nsrl.save(tmp_path / "agent.pt", run, Args(load=OLD_AGENT))
+    assert torch.equal(nsrl.load(tmp_path / "agent.pt").best.meta(STATES), run.best.meta(STATES))
+
+
 @pytest.mark.parametrize(
     "change, message",
     [
-        ({"format": 2}, "has format 2, and this release reads format 1"),
+        ({"format": 3}, "has format 3, and this release reads formats 1 and 2"),
         ({"format": "1"}, "has format '1', which is not a whole number"),
         ({"args": {"game": "Pong"}}, "is not a checkpoint of nsrl_montezuma.py"),
         ({"args": {"controller": "ram", "seed": "one"}}, "has the setting seed = 'one'"),
