@@ -102,11 +102,11 @@ REPLAYS = 3  # the most emulators that play known policies again
 MOST_GAMES = 10  # after which a policy is known well enough
 CAUTION = 1.0  # standard errors, by which a mean is doubted; a race's winner has usually been lucky
 PRICE = 0.08  # what each rule, weight and threshold must add to the return, in standard deviations of a game's return
-HEATS = (150, 450, 1350, 4050, 12150)  # steps, after which a child plays on only if it is in the better half
+MOST_PRICE = 0.015  # ... and at most, as a share of the gain from the worst policy to the best
+HEATS = (150, 450, 1350, 2700, 5400, 10800)  # steps, after which a child plays on only if it is in the better half
 RIVALS = 20  # the recent children that it is compared with
 STALL_SHARE = 1 / 3  # a policy has lost after this much of the wait that cuts off a whole game
 FAMILIES = 8  # lines of descent that breed at first; they dwindle to one
-BORROWING = 0.1  # the share of children that take a whole list from another good policy
 FRESH_UNTIL = 0.2  # of the budget; till then ever fewer children have no parent
 FAMILIES_UNTIL = 0.6  # ... ever fewer families breed
 GROWTH_UNTIL = 0.75  # ... a child may be longer than its parent
@@ -124,6 +124,7 @@ LIBRARIES = ("ale-py", "gymnasium", "numpy", "ocatari", "onnxruntime")
 
 POSITION, OFFSET, DISTANCE, VELOCITY, SIZE, YES_NO = "position", "offset", "distance", "velocity", "size", "yes/no"
 AIM = "aim"  # an offset to a place between or ahead of objects: good to steer by, and hard to read as anything else
+RELATIVE = OFFSET, AIM, DISTANCE  # to the player
 
 
 class Word(NamedTuple):
@@ -195,7 +196,7 @@ class Mutations:
     def is_telling(self, word: Word) -> bool:
         """A constant tells nothing, and an offset to something that stands still only repeats the player's position."""
         values = self.values[word.feature]
-        if word.kind in (OFFSET, AIM, DISTANCE) and word.axis:
+        if word.kind in RELATIVE and word.axis:
             values = self.values[f"{word.axis}({word.subject})"]
         if word.kind != YES_NO:  # or a width would stand in for presence
             values = values[self.presence(word.subject)]
@@ -215,7 +216,7 @@ class Mutations:
         seen = {subject: 1 + self.presence(subject).sum() for subject in set(subjects)}  # what is rare matters less
         (self.subject,) = self.rng.choices(subjects, [seen[subject] for subject in subjects])
         self.topic = [word for word in self.words if word.subject in (self.player, self.subject)]
-        self.topic += 2 * [word for word in self.topic if word.kind in (OFFSET, DISTANCE)]  # these matter most
+        self.topic += 2 * [word for word in self.topic if word.kind in RELATIVE]  # these matter most
 
     def total(self, terms: tuple[Term, ...]) -> np.ndarray:
         """A sum's value in each state."""
@@ -233,7 +234,7 @@ class Mutations:
     def typical(self, word: Word) -> int:
         """A value that the feature takes. What is near matters most, so an offset leans to small values."""
         values = self.values[word.feature]
-        count = 3 if word.kind in (OFFSET, AIM, DISTANCE) else 1
+        count = 3 if word.kind in RELATIVE else 1
         draws = self.rng.choices(values[values != 0], k=count)
         return round(float(min(draws, key=abs)))
 
@@ -526,6 +527,7 @@ class Population:
         self.members: dict[Lists, Candidate] = {}
         self.stalled: set[Lists] = set()
         self.noise = 0.0  # the standard deviation of a good policy's return
+        self.price = 0.0  # of each rule, weight and threshold
 
     def add(self, candidate: Candidate, total: float) -> None:
         if candidate.lists not in self.stalled:
@@ -535,6 +537,9 @@ class Population:
         if best:
             squares = sum(np.var(games) * len(games) for games in best)
             self.noise = math.sqrt(squares / sum(len(games) - 1 for games in best))
+            worst = min(fmean(member.returns) for member in self.members.values())
+            gain = fmean(best[-1]) - worst
+            self.price = min(PRICE * self.noise, MOST_PRICE * gain)  # or wild returns would make every rule too dear
 
     def ban(self, lists: Lists) -> None:
         self.stalled.add(lists)
@@ -543,8 +548,7 @@ class Population:
     def bound(self, member: Candidate, errors: float, further_games: int = 0) -> float:
         """The mean return, less the price of the rules, plus some standard errors."""
         error = self.noise / math.sqrt(len(member.returns) + further_games)
-        price = PRICE * self.noise * member.cost
-        return fmean(member.returns) - price + errors * error
+        return fmean(member.returns) - self.price * member.cost + errors * error
 
     def ranking(self) -> list[Candidate]:
         """The best first, by a cautious estimate; of equals, the shortest."""
@@ -703,14 +707,10 @@ class Search:
         rank = int(self.rng.expovariate(0.8))  # mostly the first
         return relatives[rank % len(relatives)]
 
-    def offspring(self, parent: Candidate | None, ranking: list[Candidate]) -> Lists:
+    def offspring(self, parent: Candidate | None) -> Lists:
         lists = parent.lists if parent else self.mutations.fresh()
         if self.problem.adviser and self.rng.random() < 0.5:  # the other half owes nothing to a bad adviser
             return self.advised(lists)
-        if parent and ranking and self.rng.random() < BORROWING:
-            i = self.rng.randrange(len(lists))
-            lender = self.rng.choice(ranking[:20])
-            return with_list(lists, i, lender.lists[i].rules)
         if parent:
             for _ in range(self.rng.choice([1, 1, 2])):
                 lists = self.mutations.mutate(lists)
@@ -729,7 +729,7 @@ class Search:
         ranking = self.population.ranking()
         for _ in range(100):  # a tiny vocabulary may have no new policy left in it
             parent = self.choose_parent(ranking)
-            lists = self.offspring(parent, ranking)
+            lists = self.offspring(parent)
             if parent and cost(lists) > parent.cost and self.progress() > GROWTH_UNTIL:
                 continue
             if parent and np.mean(self.decisions(lists) != self.decisions(parent.lists)) < LEAST_CHANGE:

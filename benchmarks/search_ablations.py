@@ -18,7 +18,6 @@ PARTS: dict[str, tuple[Any, dict[str, Any]]] = {
     "race": (refine_rules, {"HEATS": ()}),
     "replays": (refine_rules, {"MOST_GAMES": 1}),
     "families": (refine_rules, {"FAMILIES": 1}),
-    "borrowing": (refine_rules, {"BORROWING": 0}),
     "large-moves": (Mutations, dict.fromkeys(["steer", "flee", "face", "shoot"], Mutations.add_rule)),
 }
 

@@ -83,17 +83,24 @@ def small(monkeypatch):
 
 def test_the_population_by_hand():
     one, other, stalling = lists("OTHERWISE UP"), lists("IF x > 1 THEN UP"), lists("OTHERWISE DOWN")
-    population = population_of((one, [8, 12, 8, 12]), (other, [11]), (stalling, [99]))
+    population = population_of((one, [8, 12, 8, 12]), (other, [11]), (stalling, [99]), ((), [-90]))
     population.ban(stalling)
     population.add(Candidate(stalling, family=0), 99)
-    steady, lucky = population.members.values()  # one stall is the end
+    steady, lucky, idle = population.members.values()  # one stall is the end
     noise = math.sqrt(16 / 3)
     assert population.noise == pytest.approx(noise)
     assert population.bound(steady, -1) == pytest.approx(10 - 0.08 * noise - noise / 2)
     assert population.bound(lucky, 1) == pytest.approx(11 - 3 * 0.08 * noise + noise)  # a rule and two numbers
-    assert population.ranking() == [steady, lucky]  # one good game does not lead
+    assert population.ranking() == [steady, lucky, idle]  # one good game does not lead
     assert population.promising([]) is lucky
     assert population.promising([lucky] * 9) is steady  # ten games are enough
+
+
+def test_wild_returns_do_not_price_good_rules_out():
+    good = lists("IF x > 1 THEN UP\n" * 5)
+    population = population_of((lists("OTHERWISE UP"), [50]), (good, [1000, 1000, 1000, 1000, 46_250] * 2))
+    assert population.price == pytest.approx(0.015 * (10_050 - 50))
+    assert population.ranking()[0].lists == good
 
 
 def test_a_safe_leader_is_not_played_again():
