@@ -10,7 +10,7 @@ A dozen emulators play all the time. Whenever one is free:
 1. Mutate a good policy: add a rule, move a number, delete a condition and so on.
 2. Race the child against the children before it, and stop its game early if it falls behind.
 3. Or let a promising policy play again, since one good game may be luck.
-Towards the end no policy may grow, and the leader's deletions are tried, so that what is left has earned its place.
+Towards the end no policy may grow, and deletions are tried, so that what is left has earned its place.
 """
 
 import argparse
@@ -73,7 +73,7 @@ class Args:
     total_timesteps: int = 1_000_000
     """agent steps, after which no new game begins"""
     eval_episodes: int = 30
-    """whole games played by the saved rules at the end, and a sixth as many without each rule; 0 skips them"""
+    """whole games played by the saved rules at the end; 0 skips them"""
 
     mode: int | None = None
     """ALE's game mode (default: the policy's own, or the game's first)"""
@@ -111,6 +111,7 @@ FRESH_UNTIL = 0.2  # of the budget; till then ever fewer children have no parent
 FAMILIES_UNTIL = 0.6  # ... ever fewer families breed
 GROWTH_UNTIL = 0.75  # ... a child may be longer than its parent
 CHILDREN_UNTIL = 0.93  # ... there are children; the rest makes sure of the winner
+TRIAL_GAMES = 5  # that the winner plays without each of its rules
 ROUND = 200  # steps of each emulator, after which the sample is renewed
 SAVE_SECONDS = 10
 SAMPLE = 3000  # states of recent games, on which mutations are tried before they play
@@ -848,6 +849,30 @@ def choose_winner(args: Args, problem: "Problem", population: Population) -> tup
     return winner, sum(given.lengths + found.lengths)
 
 
+def without_each(lists: Lists) -> list[Lists]:
+    return [with_list(lists, i, omit(each.rules, j)) for i, each in enumerate(lists) for j in range(len(each.rules))]
+
+
+def prune(args: Args, problem: "Problem", lists: Lists, price: float) -> tuple[Lists, list[Returns], int]:
+    """Delete the rules that new games do not miss. Also gives the returns without each that is left, and the steps."""
+    seed = args.seed + 2 * relations.EVALUATION_SEEDS  # games that are played nowhere else
+    played: dict[Lists, Returns] = {}
+
+    def worth(lists: Lists) -> float:
+        if lists not in played:
+            played[lists], _ = problem.score(lists, TRIAL_GAMES, seed, args.workers)
+        stalled = any(played[lists].cut_off) and lists != winner
+        return -math.inf if stalled else fmean(played[lists]) - price * cost(lists)
+
+    while True:
+        winner = lists
+        lists = max([*without_each(winner), winner], key=worth)  # of equals, the shorter
+        if lists == winner or problem.given:  # a user's rules have been judged as they are
+            break
+    steps = 0 if problem.given else sum(sum(returns.lengths) for returns in played.values())
+    return winner, [played[shorter] for shorter in without_each(winner)], steps
+
+
 # ---- The problem that the arguments set ----
 
 
@@ -1078,18 +1103,13 @@ def train(args: Args, problem: Problem, out: Path) -> tuple[Population, dict[str
     return population, figures
 
 
-def evaluate(args: Args, problem: Problem, lists: Lists) -> tuple[Returns, list[dict[str, Any]]]:
-    """The rules' returns and, for each rule, how often it decides and the returns without it."""
-    returns, policy = problem.score(lists, args.eval_episodes, args.seed, args.workers)
-    games = math.ceil(len(returns) / 6)
+def describe(policy: rules.Policy, without: list[Returns]) -> list[dict[str, Any]]:
+    """For each rule of a policy that has played: how often it decided, and the returns without it."""
     parts = []
-    for i, (_, listed, _) in enumerate(lists if returns else ()):
-        for j, rule in enumerate(listed):
-            others = with_list(lists, i, omit(listed, j))
-            without, _ = problem.score(others, games, args.seed, args.workers)
-            share = policy.fired[i][j] / policy.fired[i].sum()
-            parts.append({"rule": rules.rule_text(rule), "share": share, "without": without.figures()})
-    return returns, parts
+    for (_, listed, _), fired in zip(policy.file.lists, policy.fired, strict=False):
+        for rule, count in zip(listed, fired, strict=False):
+            parts.append({"rule": rules.rule_text(rule), "share": count / max(fired.sum(), 1)})
+    return [part | {"without": returns.figures()} for part, returns in zip(parts, without, strict=True)]
 
 
 def note(part: dict[str, Any]) -> str:
@@ -1139,12 +1159,14 @@ def main(args: Args) -> None:
         population, figures = train(args, problem, out)
         start = time.perf_counter()
         winner, steps = choose_winner(args, problem, population)
-        figures["steps"] += steps
+        winner, without, pruning_steps = prune(args, problem, winner, population.price)
+        figures["steps"] += steps + pruning_steps
         figures["train_seconds"] += time.perf_counter() - start
         file = problem.file(winner, out, args.seed)
         save_rules(out, file)
         save_smaller(out, args, problem, population, winner)
-        returns, parts = evaluate(args, problem, winner)
+        returns, policy = problem.score(winner, args.eval_episodes, args.seed, args.workers)
+        parts = describe(policy, without) if returns else []
         save_results(out, args, **rules.size(winner), **returns.figures(), parts=parts, **figures)
     print(rules.to_text(file, [note(part) for part in parts]))
     if returns:

@@ -73,7 +73,7 @@ def games_of(population):
 @pytest.fixture
 def small(monkeypatch):
     """A few short games at a time."""
-    for name, value in dict(EMULATORS=3, REPLAYS=1, HEATS=(80,), SAMPLE=200).items():
+    for name, value in dict(EMULATORS=3, REPLAYS=1, HEATS=(80,), SAMPLE=200, TRIAL_GAMES=1).items():
         monkeypatch.setattr(refine_rules, name, value)
     monkeypatch.setattr(relations.tracker, "MAX_FRAMES", 4 * 170)
 
@@ -271,7 +271,7 @@ def test_a_search_obeys_the_user_reports_each_rule_and_resumes(tmp_path, small, 
     assert rules.read(tmp_path / "rules.json") == file
     assert len(saved["parts"]) == saved["rules"] == capsys.readouterr().out.count("; without it, ") > 0
     assert sum(part["share"] for part in saved["parts"]) <= 1
-    assert saved["steps"] == saved["curve"][-1]["steps"]
+    assert saved["steps"] > saved["curve"][-1]["steps"]  # the games that pruned the winner count too
     _, before, _ = refine_rules.load_search(tmp_path)
     for policy in before.members:
         assert not re.search("Enemy|vy|FIRE", rules.to_text(rules.RuleFile({}, policy)))
@@ -328,6 +328,21 @@ def test_new_games_decide_whether_your_rules_are_beaten(given, found, winner):
     population = population_of(*((policy, [0.0]) for policy in played))
     problem = SimpleNamespace(given=lists("OTHERWISE FIRE"), score=lambda policy, *_: (played[policy], None))
     assert refine_rules.choose_winner(Args(), problem, population) == (lists(f"OTHERWISE {winner}"), 4)
+
+
+def test_only_rules_that_pay_their_price_stay():
+    def score(policy, *_):
+        pressed = {rule.action for rule in rules.all_rules(policy)}
+        total = 10 * ("UP" in pressed) + 2 * ("DOWN" in pressed) - ("LEFT" in pressed)
+        return returns(total, cut_off="FIRE" not in pressed), None
+
+    whole = lists("IF a > 0 THEN LEFT\nIF b > 0 THEN UP\nIF c > 0 THEN DOWN\nOTHERWISE FIRE")
+    problem = SimpleNamespace(given=(), score=score)
+    winner, without, _ = refine_rules.prune(Args(), problem, whole, price=1)  # a rule and its two numbers cost 3
+    assert winner == lists("IF b > 0 THEN UP\nOTHERWISE FIRE")
+    assert without == [[0], [10]]  # but without FIRE, the game stalls
+    problem.given = whole
+    assert refine_rules.prune(Args(), problem, whole, price=1)[0] == whole
 
 
 def test_the_best_of_each_smaller_size_is_saved(tmp_path):
