@@ -99,7 +99,7 @@ AXES = {"vertical": "y", "horizontal": "x"}
 MOST_CONDITIONS = 3  # in a rule
 EMULATORS = 12  # more would be no faster on a laptop, and a child could build on fewer of the games before it
 REPLAYS = 3  # the most emulators that play known policies again
-MOST_GAMES = 10  # after which a policy is known well enough
+MOST_GAMES = 30  # after which a policy is known well enough, even if it fails only now and then
 CAUTION = 1.0  # standard errors, by which a mean is doubted; a race's winner has usually been lucky
 PRICE = 0.08  # what each rule, weight and threshold must add to the return, in standard deviations of a game's return
 MOST_PRICE = 0.015  # ... and at most, as a share of the gain from the worst policy to the best
@@ -820,8 +820,8 @@ def advice(network: Network, network_focus: Focus, focus: Focus, states: np.ndar
 
 
 def clearly_better(found: Returns, given: Returns) -> bool:
-    """By two standard errors, and with no game cut off."""
-    if any(found.cut_off):
+    """By two standard errors, and with no game cut off, or fewer than before."""
+    if any(found.cut_off) and sum(found.cut_off) >= sum(given.cut_off):
         return False
     variance = sum(np.var(returns, ddof=1) / len(returns) for returns in (found, given))
     return bool(np.mean(found) - np.mean(given) > 2 * math.sqrt(variance))
@@ -854,7 +854,7 @@ def without_each(lists: Lists) -> list[Lists]:
 
 
 def prune(args: Args, problem: "Problem", lists: Lists, price: float) -> tuple[Lists, list[Returns], int]:
-    """Delete the rules that new games do not miss. Also gives the returns without each that is left, and the steps."""
+    """Delete the rules that new games do not miss. Also gives the returns with all and without each, and the steps."""
     seed = args.seed + 2 * relations.EVALUATION_SEEDS  # games that are played nowhere else
     played: dict[Lists, Returns] = {}
 
@@ -870,7 +870,7 @@ def prune(args: Args, problem: "Problem", lists: Lists, price: float) -> tuple[L
         if lists == winner or problem.given:  # a user's rules have been judged as they are
             break
     steps = 0 if problem.given else sum(sum(returns.lengths) for returns in played.values())
-    return winner, [played[shorter] for shorter in without_each(winner)], steps
+    return winner, [played[trial] for trial in (winner, *without_each(winner))], steps
 
 
 # ---- The problem that the arguments set ----
@@ -1159,7 +1159,7 @@ def main(args: Args) -> None:
         population, figures = train(args, problem, out)
         start = time.perf_counter()
         winner, steps = choose_winner(args, problem, population)
-        winner, without, pruning_steps = prune(args, problem, winner, population.price)
+        winner, (with_all, *without), pruning_steps = prune(args, problem, winner, population.price)
         figures["steps"] += steps + pruning_steps
         figures["train_seconds"] += time.perf_counter() - start
         file = problem.file(winner, out, args.seed)
@@ -1170,6 +1170,9 @@ def main(args: Args) -> None:
         save_results(out, args, **rules.size(winner), **returns.figures(), parts=parts, **figures)
     print(rules.to_text(file, [note(part) for part in parts]))
     if returns:
+        print(
+            f"The scores without a rule are of {TRIAL_GAMES} games, which give {fmean(with_all):.1f} with every rule."
+        )
         print(returns.summary())
     print(f"Next: python play.py --policy {quote(out / 'rules.txt')} --gif")
 

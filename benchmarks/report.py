@@ -8,8 +8,9 @@ import json
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import compare
 import numpy as np
 from matplotlib.figure import Figure
 
@@ -41,6 +42,15 @@ PUBLISHED = {
     "Kangaroo": (4140, 3035),
     "Seaquest": (692, 42055),
 }
+ABLATIONS = {
+    "nothing": "nothing",
+    "race": "the race: every child plays to the end",
+    "replays": "replays: one game each",
+    "families": "families: only the best breeds",
+    "large-moves": "the four large moves",
+}
+ABLATED_GAMES = ("Asterix", "Seaquest", "Skiing")
+SHIPPED_SEEDS = {"Boxing": 3, "Bowling": 2, "Tennis": 2}  # the seed of the rules in pretrained/, where it is not 1
 # The NSRL paper's Table 2, in the order of nsrl_blocks.py's rows.
 TABLE_2 = {
     "UNSTACK": {"abcd": 0.939, "abdc": 0.939, "ba/cd": 0.960, "abcde": 0.919, "abcdef": 0.894, "abcdefg": 0.864},
@@ -54,6 +64,15 @@ TABLE_2 = {
     },
     "ON": {"abcd": 0.917, "abdc": 0.907, "acbd": 0.916, "abcde": 0.888, "abcdef": 0.852, "abcdefg": 0.798},
 }
+# The bodies of that paper's rules for Blocks World, in Table 4, as nsrl_blocks.py would print them.
+TABLE_4 = (
+    "GoalOn(X,Y)",
+    "Top(X) ∧ On(X,Z) ∧ On(Z,Y)",
+    "On(X,Z) ∧ On(Z,W) ∧ On(W,Y)",
+    "Top(X) ∧ GoalOn(X,Y) ∧ Top(Y)",
+    "On(X,Z) ∧ GoalOn(Z,W) ∧ On(W,V) ∧ On(V,Y)",
+)
+SUREST = 3  # rules shown for each task
 PONG_PIXELS = "--detector pretrained/Pong --total-timesteps 2000000"
 BOXING_PIXELS = "--detector pretrained/Boxing --total-timesteps 1000000"
 HIDDEN = 64  # units in each of an actor's two layers
@@ -61,6 +80,45 @@ SHAPES = {"pong": (36, 4), "boxing": (45, 18)}  # each actor's features and acti
 SOLVED, MOST_GAMES = 400, 27  # the score for Montezuma's first room, and nine in ten of the 30 games
 
 Get = Callable[[Any], Any]  # a figure of a results.json
+
+
+class Audit(NamedTuple):
+    """A policy in a changed game."""
+
+    name: str
+    policy: str  # its file, where @name is that run's folder
+    learned_in: str  # the run that scored it in the normal game
+    change: str
+    repair: str = ""  # a command, to which the change is added
+
+
+LAZY, STOPPED, SWITCHED = (f"--modification {name}" for name in ("lazy_enemy", "stopped_cars", "switched_sides"))
+FREEWAY = "ppo_scobot.py --game Freeway --focus benchmarks/freeway_focus.toml --total-timesteps 200000"
+BOXING = "ppo_scobot.py --game Boxing --total-timesteps 500000"
+
+
+def shipped(game: str) -> str:
+    """The run that found the game's pretrained rules."""
+    return f"plain-{game.lower()}-{SHIPPED_SEEDS.get(game, 1)}"
+
+
+def rules_audit(name: str, game: str, change: str) -> Audit:
+    policy = f"pretrained/{game}/rules.txt"
+    return Audit(name, policy, shipped(game), change, f"refine_rules.py --policy {policy} --total-timesteps 250000")
+
+
+AUDITS = {
+    "Pong: a network that sees the enemy": Audit(
+        "audit-pong-enemy-lazy", "pretrained/Pong/sees_enemy.pt", "table1-pong-full-2-ram", LAZY
+    ),
+    "Pong: the pruned network": Audit("audit-pong-pruned-lazy", "pretrained/Pong/agent.pt", "pong-1", LAZY),
+    "Pong: plain rules": Audit("audit-pong-rules-lazy", "pretrained/Pong/rules.txt", shipped("Pong"), LAZY),
+    "Pong: the same rules": rules_audit("audit-pong-rules-hard", "Pong", "--difficulty 3"),
+    "Freeway: a network": Audit("audit-freeway-network", "@freeway/agent.pt", "freeway", STOPPED, FREEWAY),
+    "Freeway: plain rules": rules_audit("audit-freeway-rules", "Freeway", STOPPED),
+    "Boxing: the network": Audit("audit-boxing-network", "pretrained/Boxing/agent.pt", "boxing-1", SWITCHED, BOXING),
+    "Boxing: plain rules": rules_audit("audit-boxing-rules", "Boxing", SWITCHED),
+}
 
 
 def score(run: Any) -> float:
@@ -78,6 +136,11 @@ def key(*path: str) -> Get:
 
 def constant(value: Any) -> Get:
     return lambda run: value
+
+
+def mean_return(*path: str) -> Get:
+    """Over the rows of a task in Table 2."""
+    return lambda run: np.mean([*key(*path, "returns")(run).values()])
 
 
 def minutes(run: Any) -> float:
@@ -149,17 +212,52 @@ class Report:
             rows.append([game.title(), self.one(f"{game}-1"), self.one(f"cross-{game}")])
         return markdown("Seed 1's network|From RAM|From pixels", rows)
 
+    def interval(self, names: Iterable[str], form: str = ",.1f") -> str:
+        """The mean return and its 95% interval, as compare.py gives them."""
+        runs = [compare.read_run(self.folder / name) for name in names if name in self.runs]
+        if not runs:
+            return EMPTY
+        figures = compare.figures(runs, baseline=None)
+        text = f"{figures['mean']:{form}} ({compare.interval(figures['low'], figures['high'], form)})"
+        return f"{text}, {figures['cut_off']} cut off" if figures["cut_off"] else text
+
     def plain(self) -> str:
         rows = []
         for game, published in PUBLISHED.items():
-            name = f"plain-{game.lower()}-1"
-            sizes = [self.one(name, key(size), "d") for size in ("rules", "conditions")]
-            steps = self.one(name, lambda run: run["steps"] / 1e6, ".2f")
-            cut_off = self.one(name, lambda run: sum(run["cut_off"]), "d")
-            scores = [self.one(name, form=",.1f"), cut_off, self.one(f"{name}-seen", form=",.1f")]
-            rows.append([game, *sizes, steps, *scores, *(f"{figure:,}" for figure in published)])
-        header = "Game|Rules|Conditions|Million steps|Score|Games cut off|From pixels|Published rules|Human"
+            name = f"plain-{game.lower()}-{{}}"
+            form = "z,.1f" if abs(published[0]) < 200 else ",.0f"
+            sizes = [self.each(name, key(size), "d") for size in ("rules", "conditions")]
+            seeds = " / ".join(self.one(name.format(seed), form=form) for seed in SEEDS)
+            scores = [self.interval(map(name.format, SEEDS), form), seeds]
+            rows.append([game, *sizes, *scores, *(format(figure, form) for figure in published)])
+        header = "Game|Rules|Conditions|Mean score (95% interval)|Each seed|Published rules|Human"
         return markdown(header, rows)
+
+    def plain_from_pixels(self) -> str:
+        rows = []
+        for game in "Pong", "Boxing", "Skiing":
+            rows.append([game, self.interval([shipped(game)]), self.interval([f"{shipped(game)}-seen"])])
+        return markdown("Pretrained rules|From RAM|From pixels", rows)
+
+    def advised(self) -> str:
+        rows = []
+        for game in GAMES:
+            rows.append([game.title(), self.interval([f"plain-{game}-1"]), self.interval([f"plain-{game}-advised"])])
+        return markdown("Seed 1|No adviser|With the pretrained network", rows)
+
+    def ablations(self) -> str:
+        rows = []
+        for part, label in ABLATIONS.items():
+            rows.append([label, *(self.one(f"without-{part}-{game.lower()}", form=",.0f") for game in ABLATED_GAMES)])
+        return markdown("|".join(["Left out", *ABLATED_GAMES]), rows)
+
+    def audit(self) -> str:
+        rows = []
+        for label, row in AUDITS.items():
+            change = f"`{row.change.removeprefix('--modification ')}`"
+            repaired = self.interval([f"{row.name}-repaired"]) if row.repair else ""
+            rows.append([label, change, self.one(row.learned_in), self.interval([row.name]), repaired])
+        return markdown("Policy|Change|Normal game|Changed game|After repair", rows)
 
     def eclaire(self) -> str:
         methods = [("rules", "ECLAIRE", []), ("tree", "one tree", ["tree"])]
@@ -237,12 +335,9 @@ class Report:
         for reasoner in REASONERS:
             by_seed = [overall(names(reasoner, seeds=[seed])) for seed in SEEDS]
             means.append(f"**{overall(names(reasoner))}** ({', '.join(by_seed)})")
-        return markdown("Task|Start|Optimum|Paper|`--paper`, cut short|attention|mlp", [*rows, means])
+        return markdown("Task|Start|Optimum|Paper|`--paper`|attention|mlp", [*rows, means])
 
     def blocks_rules(self) -> str:
-        def mean_return(*path: str) -> Get:
-            return lambda run: np.mean([*key(*path, "returns")(run).values()])
-
         def solved(run: Any) -> int:
             return sum(size["solved"] for size in run["large"].values())
 
@@ -260,31 +355,63 @@ class Report:
         header = "Task|Rules|Agreement|Return|Rules alone|Uniform attention|Large worlds solved, of 90"
         return markdown(header, rows)
 
-    def montezuma(self) -> str:
-        def solved_at(run: Any) -> str:
-            for point in run["curve"]:
-                if point["returns"].count(SOLVED) >= MOST_GAMES:
-                    return f"{point['steps'] // 1000}k"
-            return "never"
+    def blocks_paper(self) -> str:
+        def surest(run: Any) -> str:
+            return "<br>".join(f"`{line.strip()}`" for line in run["rules"][:SUREST])
+
+        def in_table_4(run: Any) -> str:
+            printed = [line.partition("← ")[2].removesuffix(" ∧ X ≠ Y") for line in run["rules"]]
+            found = [str(number) for number, body in enumerate(TABLE_4, 1) if body in printed]
+            return ", ".join(found) or "none"
 
         columns: list[tuple[Get, str]] = [
-            (solved_at, ""),
+            (lambda run: run["args"]["total_timesteps"], ","),
+            (mean_return(), ".3f"),
+            (mean_return("uniform_attention"), ".3f"),
+            (key("agreement"), ".0%"),
+            (surest, ""),
+            (in_table_4, ""),
+        ]
+        rows = []
+        for task in TASKS:
+            rows.append([task, *(self.one(f"blocks-{task}-paper-1", get, form) for get, form in columns)])
+        header = "Task|Moves|Return|Uniform attention|Agreement|Surest rules, with their attention|Of Table 4's"
+        table_4 = [f"{number}. `Move(X,Y) ← {body}`" for number, body in enumerate(TABLE_4, 1)]
+        return "\n".join([markdown(header, rows), "", "Table 4 of the paper, in our notation:", "", *table_4])
+
+    def montezuma(self) -> str:
+        def solved_at(*counted: str) -> Get:
+            def get(run: Any) -> str:
+                for point in run["curve"]:
+                    if point["returns"].count(SOLVED) >= MOST_GAMES:
+                        return f"{sum(point[name] for name in counted) // 1000}k"
+                return "never"
+
+            return get
+
+        def agreement(run: Any) -> str:
+            return format(run["agreement"], ".0%") if "agreement" in run else "n/a"
+
+        columns: list[tuple[Get, str]] = [
+            (solved_at("steps"), ""),
+            (solved_at("steps", "selection_steps"), ""),
+            (lambda run: run["curve"][-1]["returns"].count(SOLVED), "d"),
             (lambda run: run["returns"].count(SOLVED), "d"),
             (score, ".0f"),
             (lambda run: np.mean(run["untrained_meta_returns"]), ".0f"),
-            (minutes, ".1f"),
+            (agreement, ""),
         ]
         agents = [
             ("attention-{}", "NSRL"),
-            ("mlp-{}", "h-DQN"),
-            ("sticky", "NSRL, sticky actions 0.25"),
-            ("sticky-long", "the same, for 600,000 steps"),
+            ("mlp-1", "h-DQN: `--meta mlp`"),
+            ("pixels", "NSRL, `--controller pixels`"),
         ]
         rows = []
         for name, label in agents:
             cells = [self.one_or_each(f"montezuma-{name}", get, form) for get, form in columns]
             rows.append([label, *cells])
-        header = "Agent|Steps until 27 score 400|400s at the end|Score|With an untrained meta-controller|Minutes"
+        header = "Agent|Steps until 27 score 400|With the evaluations' steps|400s, last agent|400s, kept agent|Score"
+        header += "|Untrained meta-controller|Agreement"
         return markdown(header, rows)
 
     def scaling(self) -> str:
@@ -300,7 +427,7 @@ class Report:
     def plot_sizes(self, path: Path) -> None:
         figure = Figure(figsize=(9, 3.3), layout="constrained")
         for axes, game in zip(figure.subplots(1, 2), GAMES, strict=True):
-            plain = f"plain-{game}-1"
+            plain = shipped(game.title())
             network, extracted = f"{game}-1", f"eclaire-{game}"
             weights = network_size(*SHAPES[game])
             # A label, a marker, how to count the size, and for each point the runs with its size and with its score.
@@ -326,15 +453,19 @@ class Report:
 
     def plot_curves(self, path: Path) -> None:
         figure = Figure(figsize=(9, 3), layout="constrained")
-        left, right = figure.subplots(1, 2, sharey=True)
-        for axes, meta, title in (left, "attention", "NSRL"), (right, "mlp", "h-DQN"):
-            for seed in SEEDS:
-                curve = self.runs.get(f"montezuma-{meta}-{seed}", {}).get("curve", [])
+        panels = {
+            "NSRL, from RAM": [f"attention-{seed}" for seed in SEEDS],
+            "h-DQN, from RAM": ["mlp-1"],
+            "NSRL, from pixels": ["pixels"],
+        }
+        for axes, (title, names) in zip(figure.subplots(1, len(panels), sharey=True), panels.items(), strict=True):
+            for seed, name in enumerate(names, 1):
+                curve = self.runs.get(f"montezuma-{name}", {}).get("curve", [])
                 thousands = [point["steps"] / 1000 for point in curve]
                 axes.plot(thousands, list(map(score, curve)), ".-", label=f"seed {seed}")
             axes.set(title=title, xlabel="thousand steps", ylabel="mean score of 30 episodes", ylim=(-15, 415))
             axes.label_outer()
-        right.legend(frameon=False, loc="lower right")
+        figure.axes[0].legend(frameon=False, loc="upper left")
         figure.savefig(path, dpi=100)
 
 

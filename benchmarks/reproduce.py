@@ -21,7 +21,9 @@ import submitit
 import tyro
 from report import ROOT, SEEDS
 
-Table = Literal["scores", "detectors", "rules", "table1", "unseen", "blocks", "montezuma"]
+Table = Literal[
+    "scores", "detectors", "eclaire", "plain", "ablations", "audit", "table1", "unseen", "blocks", "montezuma"
+]
 Job = list[tuple[str, str]]  # runs in order, as a name and a command. In a command, @name is that run's folder.
 
 
@@ -99,19 +101,42 @@ def detectors() -> Stages:
     return [clips, jobs]
 
 
-def rules() -> Stages:
+def extractions() -> Stages:
     jobs = []
     for name in map(str.lower, GAMES):
         jobs.append(eclaire(f"eclaire-{name}", f"{name}-1", ("rules", "tree")))
-    for game in report.PUBLISHED:
-        name = f"plain-{game.lower()}-1"
-        start = f"--policy pretrained/{game}/agent.pt" if game in GAMES else f"--game {game}"
-        steps = 1_500_000 if game == "Pong" else 500_000
-        job = [(name, f"refine_rules.py {start} --total-timesteps {steps}")]
-        if (ROOT / "pretrained" / game / "detector.onnx").exists():
-            job.append((f"{name}-seen", f"play.py --policy @{name}/rules.txt --detector pretrained/{game}"))
-        jobs.append(job)
     return [teachers(), jobs]
+
+
+def plain() -> Stages:
+    jobs = []
+    for game, seed in itertools.product(report.PUBLISHED, SEEDS):
+        jobs.append([(f"plain-{game.lower()}-{seed}", f"refine_rules.py --game {game} --seed {seed}")])
+    for game in GAMES:  # which have an agent
+        jobs.append([(f"plain-{game.lower()}-advised", f"refine_rules.py --policy pretrained/{game}/agent.pt")])
+    for game in *GAMES, "Skiing":  # which have a detector
+        command = f"play.py --policy pretrained/{game}/rules.txt --detector pretrained/{game}"
+        jobs.append([(f"{report.shipped(game)}-seen", command)])
+    jobs.append([("plain-kangaroo-shipped", "play.py --policy pretrained/Kangaroo/rules.txt")])
+    return [jobs]
+
+
+def ablations() -> Stages:
+    jobs = []
+    for part, game in itertools.product(report.ABLATIONS, report.ABLATED_GAMES):
+        command = f"benchmarks/search_ablations.py {part} --game {game} --total-timesteps 150000 --eval-episodes 10"
+        jobs.append([(f"without-{part}-{game.lower()}", command)])
+    return [jobs]
+
+
+def audit() -> Stages:
+    networks = [[("freeway", report.FREEWAY)]]
+    jobs = []
+    for row in report.AUDITS.values():
+        jobs.append([(row.name, f"play.py --policy {row.policy} {row.change}")])
+        if row.repair:
+            jobs.append([(f"{row.name}-repaired", f"{row.repair} {row.change}")])
+    return [networks, jobs]
 
 
 def table1(paper: bool) -> Stages:
@@ -156,19 +181,14 @@ def blocks() -> Stages:
                 command += " --no-any-start"
         jobs.append([(f"blocks-{task}-{reasoner}-{seed}", command)])
     for task in report.TASKS:
-        jobs.append([(f"blocks-{task}-paper-1", f"nsrl_blocks.py --task {task} --paper --total-timesteps 60000")])
+        jobs.append([(f"blocks-{task}-paper-1", f"nsrl_blocks.py --task {task} --paper")])
     return [jobs]
 
 
 def montezuma() -> Stages:
-    runs = []
-    for meta, seed in itertools.product(["attention", "mlp"], SEEDS):
-        runs.append((f"{meta}-{seed}", f"--meta {meta} --seed {seed}"))
-    runs += [
-        ("sticky", "--sticky 0.25"),
-        ("sticky-long", "--sticky 0.25 --total-timesteps 600000 --eval-frequency 50000"),
-        ("pixels", "--controller pixels --total-timesteps 160000 --eval-frequency 0 --episodes 10"),
-    ]
+    runs = [(f"attention-{seed}", f"--seed {seed}") for seed in SEEDS]
+    runs.append(("mlp-1", "--meta mlp"))
+    runs.append(("pixels", "--controller pixels"))
     jobs = [[(f"montezuma-{name}", f"nsrl_montezuma.py {flags}")] for name, flags in runs]
     return [jobs]
 
@@ -178,7 +198,10 @@ def stages(table: Table, paper: bool) -> Stages:
     tables = {
         "scores": scores(),
         "detectors": detectors(),
-        "rules": rules(),
+        "eclaire": extractions(),
+        "plain": plain(),
+        "ablations": ablations(),
+        "audit": audit(),
         "table1": table1(paper),
         "unseen": unseen(),
         "blocks": blocks(),
@@ -201,7 +224,7 @@ def run(job: Job, results: Path) -> None:
         for index, word in enumerate(flags):
             if word.startswith("@"):
                 flags[index] = str(out.parent / word.removeprefix("@"))
-        if script in ("ppo_scobot.py", "refine_rules.py"):
+        if script in ("ppo_scobot.py", "refine_rules.py", "benchmarks/search_ablations.py"):
             flags += ["--workers", "1"]
         if script == "kmeans_classifier.py":
             flags.append("--overwrite")

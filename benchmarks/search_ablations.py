@@ -1,6 +1,6 @@
 """refine_rules.py with one part of its search left out. The other flags are that script's own.
 
-python benchmarks/search_ablations.py race --game Skiing --total-timesteps 200000
+python benchmarks/search_ablations.py race --game Skiing --total-timesteps 150000
 """
 
 import sys

@@ -32,7 +32,7 @@ def lists(text):
 
 def returns(*totals, cut_off=False):
     result = relations.Returns(totals)
-    result.lengths, result.cut_off = [1] * len(totals), [cut_off] * len(totals)
+    result.lengths, result.cut_off = [1] * len(totals), np.broadcast_to(cut_off, len(totals)).tolist()
     return result
 
 
@@ -319,6 +319,8 @@ def test_your_rules_come_back_whole_unless_they_are_beaten(tmp_path, small, caps
     [
         (returns(0, 1), returns(8, 9), "UP"),
         (returns(0, 1), returns(8, 9, cut_off=True), "FIRE"),
+        (returns(0, 1, cut_off=True), returns(8, 9, cut_off=True), "FIRE"),
+        (returns(0, 1, cut_off=True), returns(8, 9, cut_off=[True, False]), "UP"),
         (returns(0, 9), returns(1, 9), "FIRE"),
         (returns(0, 0, cut_off=True), returns(-9, -8), "FIRE"),
     ],
@@ -338,8 +340,10 @@ def test_only_rules_that_pay_their_price_stay():
 
     whole = lists("IF a > 0 THEN LEFT\nIF b > 0 THEN UP\nIF c > 0 THEN DOWN\nOTHERWISE FIRE")
     problem = SimpleNamespace(given=(), score=score)
-    winner, without, _ = refine_rules.prune(Args(), problem, whole, price=1)  # a rule and its two numbers cost 3
+    # A rule and its two numbers cost 3.
+    winner, (with_all, *without), _ = refine_rules.prune(Args(), problem, whole, price=1)
     assert winner == lists("IF b > 0 THEN UP\nOTHERWISE FIRE")
+    assert with_all == [10]
     assert without == [[0], [10]]  # but without FIRE, the game stalls
     problem.given = whole
     assert refine_rules.prune(Args(), problem, whole, price=1)[0] == whole
@@ -391,7 +395,7 @@ def test_the_pretrained_rules_are_plain_and_as_the_search_found_them(path):
     assert rules.logic(rules.read(run / "rules.txt").lists) == rules.logic(file.lists)
 
 
-@pytest.mark.parametrize("game, least", [("Pong", 12), ("Boxing", 40), ("Skiing", -4500)])
+@pytest.mark.parametrize("game, least", [("Boxing", 60), ("Bowling", 160), ("Freeway", 30), ("Skiing", -4000)])
 def test_the_pretrained_rules_win(game, least):
     policy, focus, seed = relations.load_policy(PRETRAINED / game / "rules.txt")
     assert relations.score(focus, policy, 1, seed)[0] >= least
