@@ -117,7 +117,6 @@ def plain() -> Stages:
     for game in *GAMES, "Skiing":  # which have a detector
         command = f"play.py --policy pretrained/{game}/rules.txt --detector pretrained/{game}"
         jobs.append([(f"{report.shipped(game)}-seen", command)])
-    jobs.append([("plain-kangaroo-shipped", "play.py --policy pretrained/Kangaroo/rules.txt")])
     return [jobs]
 
 

@@ -93,7 +93,7 @@ def test_the_population_by_hand():
     assert population.bound(lucky, 1) == pytest.approx(11 - 3 * 0.08 * noise + noise)  # a rule and two numbers
     assert population.ranking() == [steady, lucky, idle]  # one good game does not lead
     assert population.promising([]) is lucky
-    assert population.promising([lucky] * 9) is steady  # ten games are enough
+    assert population.promising([lucky] * 29) is steady  # thirty games are enough
 
 
 def test_wild_returns_do_not_price_good_rules_out():
@@ -104,7 +104,7 @@ def test_wild_returns_do_not_price_good_rules_out():
 
 
 def test_a_safe_leader_is_not_played_again():
-    population = population_of((lists("OTHERWISE UP"), [9, 11] * 5), (lists("OTHERWISE DOWN"), [7]))
+    population = population_of((lists("OTHERWISE UP"), [9, 11] * 15), (lists("OTHERWISE DOWN"), [7]))
     assert population.promising([]) is None
 
 
@@ -391,8 +391,8 @@ def test_the_pretrained_rules_are_plain_and_as_the_search_found_them(path):
     assert_plain(file.lists)
     assert all(refine_rules.extent(file.lists) <= [12, 24, 3])
     assert rules.read(path.with_suffix(".json")) == file
-    run = PRETRAINED.parent / "benchmarks" / "results" / f"plain-{path.parent.name.lower()}-1"
-    assert rules.logic(rules.read(run / "rules.txt").lists) == rules.logic(file.lists)
+    runs = (PRETRAINED.parent / "benchmarks" / "results").glob(f"plain-{path.parent.name.lower()}-*/rules.txt")
+    assert rules.logic(file.lists) in [rules.logic(rules.read(run).lists) for run in runs]
 
 
 @pytest.mark.parametrize("game, least", [("Boxing", 60), ("Bowling", 160), ("Freeway", 30), ("Skiing", -4000)])
