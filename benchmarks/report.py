@@ -49,7 +49,7 @@ ABLATIONS = {
     "families": "families: only the best breeds",
     "large-moves": "the four large moves",
 }
-ABLATED_GAMES = ("Asterix", "Seaquest", "Skiing")
+ABLATED_GAMES = ("Bowling", "Skiing")
 SHIPPED_SEEDS = {"Boxing": 3, "Bowling": 2, "Tennis": 2}  # the seed of the rules in pretrained/, where it is not 1
 # The NSRL paper's Table 2, in the order of nsrl_blocks.py's rows.
 TABLE_2 = {
@@ -356,11 +356,14 @@ class Report:
         return markdown(header, rows)
 
     def blocks_paper(self) -> str:
+        def attended(run: Any) -> list[str]:
+            return [line.strip() for line in run["rules"] if float(line.split()[0]) > 0]
+
         def surest(run: Any) -> str:
-            return "<br>".join(f"`{line.strip()}`" for line in run["rules"][:SUREST])
+            return "<br>".join(f"`{line}`" for line in attended(run)[:SUREST])
 
         def in_table_4(run: Any) -> str:
-            printed = [line.partition("← ")[2].removesuffix(" ∧ X ≠ Y") for line in run["rules"]]
+            printed = [line.partition("← ")[2].removesuffix(" ∧ X ≠ Y") for line in attended(run)]
             found = [str(number) for number, body in enumerate(TABLE_4, 1) if body in printed]
             return ", ".join(found) or "none"
 
