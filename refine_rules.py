@@ -254,7 +254,10 @@ class Mutations:
         words = [word for word in dict.fromkeys(self.topic) if word.kind == DISTANCE]
         axes = self.rng.choice([["x"], ["y"], ["x", "y"], [""]])
         chosen = [word for word in words if word.axis in axes]
-        close = [Condition((Term(word.feature),), "<", round(self.scale(6, 40))) for word in chosen]
+        close = []
+        for word in chosen:
+            pixels = round(self.scale(6, 40))
+            close.append(Condition((Term(word.feature),), "<", pixels))
         there = [
             Condition((Term(word.feature),), YES) for word in self.topic if word.feature == f"present({self.subject})"
         ]
@@ -408,7 +411,8 @@ class Mutations:
         self.attend(lists)
         if self.known and self.rng.random() < 0.1:
             return self.shift(lists)
-        (i,) = self.rng.choices(range(len(lists)), [1 + len(rule_list.rules) for rule_list in lists])
+        chances = [1 + len(rule_list.rules) for rule_list in lists]
+        (i,) = self.rng.choices(range(len(lists)), chances)
         name, listed = lists[i].name.lower(), lists[i].rules
         control = name if name in self.controls else self.rng.choice(list(self.controls))
         weights = self.large_moves(control) | {self.add_rule: 5, self.set_otherwise: 1}
@@ -850,7 +854,11 @@ def choose_winner(args: Args, problem: "Problem", population: Population) -> tup
 
 
 def without_each(lists: Lists) -> list[Lists]:
-    return [with_list(lists, i, omit(each.rules, j)) for i, each in enumerate(lists) for j in range(len(each.rules))]
+    policies = []
+    for i, rule_list in enumerate(lists):
+        for j in range(len(rule_list.rules)):
+            policies.append(with_list(lists, i, omit(rule_list.rules, j)))
+    return policies
 
 
 def prune(args: Args, problem: "Problem", lists: Lists, price: float) -> tuple[Lists, list[Returns], int]:
