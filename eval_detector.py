@@ -16,6 +16,7 @@ import shlex
 import signal
 import sys
 import time
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
@@ -51,6 +52,7 @@ class Args:
 SPURIOUS = "not_an_object"  # the true class of a box that found nothing
 MISSED = "not_detected"  # the predicted class of an object that no box found
 NO_MATCH = -1
+STILL_PLACES = 3  # a class stands still if its objects take no more places than this each, say one in each level
 WORST_FRAMES = 6  # that are drawn
 MISTAKE_PIXELS = 100  # in ranking frames, a wrong class weighs as much as this error of position
 LIBRARIES = ("ale-py", "numpy", "ocatari", "onnxruntime")
@@ -132,6 +134,31 @@ def confusion_matrix(pairs: list[Pair], classes: list[str]) -> dict[str, dict[st
     for pair in pairs:
         counts[pair.true][pair.predicted] += 1
     return counts
+
+
+def on_moving_objects(frames: list[Frame]) -> list[Frame]:
+    """The same frames without what stands still, like a ladder: a detector that learns from motion cannot see it."""
+    places = defaultdict(Counter[tuple[float, float]])  # of each class: how often it is at each
+    most = Counter[str]()  # of each class at once
+    for frame in frames:
+        most |= Counter(frame.true_classes.tolist())
+        for name, box in zip(frame.true_classes, frame.true_boxes, strict=True):
+            places[name][corner(box)] += 1
+    still = [name for name in places if len(places[name]) <= STILL_PLACES * most[name]]
+
+    kept = []
+    for frame in frames:
+        fixed = [places[name][corner(box)] == len(frames) for name, box in zip(frame.true_classes, frame.true_boxes)]
+        true = ~np.isin(frame.true_classes, still) & ~np.array(fixed, bool)
+        seen = ~np.isin(frame.classes, still)
+        predictions = frame.boxes[seen], frame.classes[seen], frame.confidence[seen]
+        kept.append(Frame(*predictions, frame.true_boxes[true], frame.true_classes[true]))
+    return kept
+
+
+def corner(box: np.ndarray) -> tuple[float, float]:
+    x, y, width, height = box.tolist()
+    return x - width / 2, y - height / 2
 
 
 def predict(source: tracker.PixelObjects, data: dict[str, Any]) -> list[Frame]:
@@ -262,15 +289,18 @@ def evaluate(args: Args, source: tracker.PixelObjects, data: dict[str, Any], out
     classes = sorted(names - {SPURIOUS, MISSED})
     overall = scores(pairs, classes)
     per_class = {name: scores(pairs, [name]) for name in classes}
+    moving_pairs = [pair for frame in on_moving_objects(frames) for pair in pair_up(*frame)]
+    moving = scores(moving_pairs, classes)
     confusion = confusion_matrix(pairs, classes)
 
     write_file(out / "confusion.png", draw_confusion(confusion, classes))
     write_file(out / "worst.png", draw_worst(data["frames"], frames, pairs_by_frame))
-    save_results(out, args, **overall, classes=per_class, confusion=confusion, frames=len(frames))
+    save_results(out, args, **overall, moving=moving, classes=per_class, confusion=confusion, frames=len(frames))
     print(f"{'':16}{'precision':>10}{'recall':>10}{'F-score':>10}{'error, px':>10}")
     for name in classes:
         print_scores(name, per_class[name])
     print_scores("all", overall)
+    print_scores("all that move", moving)
 
 
 def main(args: Args) -> None:
@@ -283,7 +313,7 @@ def main(args: Args) -> None:
             tracker.ram_decoder(game)
         except tracker.NoDecoder:
             raise ValueError(f"{game}'s true objects cannot be read from RAM, so give labelled --frames") from None
-    data = tracker.labelled_frames(args.frames, game, args.num_frames, args.seed)
+    data = tracker.labelled_frames(args.frames, game, args.num_frames, args.seed, source.blended)
     if "classes" not in data:
         raise ValueError(f"{args.frames} has no true `boxes` and `classes` to score against")
 

@@ -53,6 +53,8 @@ class Args:
     """how k-means picks its first centroids"""
     starts: int = 3
     """runs of k-means, of which the tightest is kept"""
+    align: bool = True
+    """also take each cluster's orientation and the offset of its box from the true objects, for policies from RAM"""
     paper: bool = False
     """take the paper's settings as the defaults; `--paper --help` shows them"""
     overwrite: bool = False
@@ -75,6 +77,7 @@ PAPER: dict[str, Any] = {
     "clusters": None,
     "init": "random",
     "starts": 1,
+    "align": False,
 }
 NEIGHBOURS = 24  # that vote on a cluster's name
 MOST_STARTS = 1000
@@ -133,16 +136,27 @@ def match_boxes(boxes: np.ndarray, confidence: np.ndarray, true_boxes: np.ndarra
     return matches
 
 
-def true_labels(found: Found, true_boxes: np.ndarray, true_classes: np.ndarray) -> list[str | None]:
-    """The class of the true object that each found object matches, or None."""
-    labels = []
-    for frame, classes in enumerate(true_classes):
-        here = found.frame == frame
-        real = classes != ""  # the others are padding
-        names = classes[real].tolist()
-        matches = match_boxes(found.boxes[here], found.confidence[here], true_boxes[frame, real])
-        labels += [None if match == NO_MATCH else names[match] for match in matches]
-    return labels
+class Truths(NamedTuple):
+    """For each found object, the true object that it matches."""
+
+    classes: np.ndarray  # [objects]; None where there is no match
+    offsets: np.ndarray  # [objects, 4]: the true box less the found one
+    orientations: np.ndarray  # [objects]
+
+
+def match_truths(found: Found, data: dict[str, Any]) -> Truths:
+    count = len(found.frame)
+    truths = Truths(np.full(count, None), np.zeros((count, 4)), np.zeros(count))
+    for frame, classes in enumerate(data["classes"]):
+        here = np.flatnonzero(found.frame == frame)
+        real = np.flatnonzero(classes != "")  # the others are padding
+        matches = match_boxes(found.boxes[here], found.confidence[here], data["boxes"][frame, real])
+        matched = matches != NO_MATCH
+        ours, theirs = here[matched], real[matches[matched]]
+        truths.classes[ours] = classes[theirs].tolist()
+        truths.offsets[ours] = data["boxes"][frame, theirs] - found.boxes[ours]
+        truths.orientations[ours] = data["orientations"][frame, theirs]
+    return truths
 
 
 def vote(centroid: np.ndarray, encodings: np.ndarray, labels: list[str | None]) -> str | None:
@@ -157,18 +171,22 @@ def commonest(values: list[Any]) -> Any:
     return value
 
 
-def name_clusters(centroids: np.ndarray, cluster_of: np.ndarray, found: Found, data: dict[str, Any]) -> list[Any]:
-    if "classes" not in data:
-        return [f"Kind{cluster + 1}_" for cluster in range(len(centroids))]
-    labels = true_labels(found, data["boxes"], data["classes"])
+def name_clusters(centroids: np.ndarray, cluster_of: np.ndarray, found: Found, truths: Truths) -> list[Any]:
     names = []
     for cluster, centroid in enumerate(centroids):
-        members = np.flatnonzero(cluster_of == cluster)
-        names.append(vote(centroid, found.encodings[members], [labels[i] for i in members]))
+        members = cluster_of == cluster
+        names.append(vote(centroid, found.encodings[members], truths.classes[members].tolist()))
     return names
 
 
 # ---- Our additions: what the tracker and the relations need to know of each cluster ----
+
+
+def alignment(truths: Truths, members: np.ndarray) -> dict[str, Any]:
+    """A cluster is one look of an object, so it tells which way the object faces, and where RAM would put its box."""
+    offset = np.median(truths.offsets[members], axis=0)
+    orientation = commonest(truths.orientations[members].tolist())
+    return {"offset": (offset.round(2) + 0.0).tolist(), "orientation": orientation}
 
 
 def most_at_once(frame: np.ndarray) -> int:
@@ -319,9 +337,15 @@ def classify(args: Args, detector: tracker.Detector, data: dict[str, Any], path:
         k = len(set(data["classes"].flat) - {""})
     found = find_objects(detector, data["frames"])
     centroids, cluster_of = k_means(found.encodings, k, args)
-    names = name_clusters(centroids, cluster_of, found, data)
+    truths = match_truths(found, data) if "classes" in data else None
+    numbered = [f"Kind{cluster + 1}_" for cluster in range(len(centroids))]
+    names = name_clusters(centroids, cluster_of, found, truths) if truths else numbered
 
     clusters, examples = describe(names, centroids, cluster_of, found, data["frames"], args.seed)
+    for cluster, line in enumerate(clusters):
+        if truths and args.align and line["name"]:
+            members = (cluster_of == cluster) & (truths.classes == line["name"])
+            line |= alignment(truths, members)
     player = player_class(names, data)
     header = {"format": 1, "game": data["game"], "player": player, "detector_sha256": detector.sha256}
     text = as_json(header, clusters)
@@ -357,7 +381,7 @@ def main(args: Args) -> None:
 
     path = Path(args.detector) / "classifier.json"
     with claim_classifier(path, args.overwrite):
-        data = tracker.labelled_frames(args.frames, game, args.num_frames, args.seed)
+        data = tracker.labelled_frames(args.frames, game, args.num_frames, args.seed, detector.blended)
         if args.clusters is None and "classes" not in data:
             raise ValueError("the frames have no true classes to count, so give --clusters")
         name = f"{game or 'frames'}__kmeans_classifier__{args.seed}"

@@ -82,12 +82,15 @@ class Args:
     """the GIF's length, in agent steps"""
     save_frames: int = 0
     """save this many sequences of four frames as frames.npz, with their true objects"""
+    random_share: float = 0.0
+    """the share of those sequences to take from random play, which shows what a good policy avoids"""
     export: Path | None = None
     """write the rules to this file, as one Python function with no dependencies"""
 
 
 LIBRARIES = ("ale-py", "gymnasium", "numpy", "ocatari", "onnxruntime")
 MAX_EPISODES, MAX_GIF_STEPS, MAX_SEQUENCES = 1000, 5000, 10_000
+SEQUENCE_LENGTH = 4  # frames
 LONG_LIST, MOST_PRINTED = 100, 25  # of a list with over 100 rules, 25 are printed
 BEFORE_LOSS = 60  # steps that a GIF shows before a loss: four seconds
 
@@ -577,13 +580,17 @@ def record_gif(policy: Policy, focus: Focus, seed: int, args: Args) -> bytes:
 # ---- Frames of the policy's play, for scoring a detector ----
 
 
-def record_frames(policy: Policy, focus: Focus, seed: int, sequences: int) -> bytes:
+def record_frames(policy: Policy, focus: Focus, seed: int, sequences: int, random_share: float) -> bytes:
     env = relations.Env(focus)
     features, _ = env.reset(seed=relations.EVALUATION_SEEDS + seed)
+    at_random = RandomPolicy(len(focus.actions), seed)
+    steps = itertools.count()
+    policy_steps = (1 - random_share) * sequences * (SEQUENCE_LENGTH + tracker.SEQUENCE_GAP)
 
     def advance() -> bool:
         nonlocal features
-        action = policy(features[None])[0]
+        player = at_random if random_share and next(steps) >= policy_steps else policy
+        action = player(features[None])[0]
         features, _, terminated, truncated, _ = env.step(action)
         if terminated or truncated:
             features, _ = env.reset()
@@ -591,7 +598,7 @@ def record_frames(policy: Policy, focus: Focus, seed: int, sequences: int) -> by
 
     emulator = env.batch.games.emulators[0]
     file = io.BytesIO()
-    np.savez_compressed(file, **tracker.record_frames(focus.game, emulator, advance, sequences, length=4))
+    np.savez_compressed(file, **tracker.record_frames(focus.game, emulator, advance, sequences, SEQUENCE_LENGTH))
     return file.getvalue()
 
 
@@ -641,6 +648,8 @@ def check(args: Args) -> None:
         raise ValueError(f"--gif-steps must be between 1 and {MAX_GIF_STEPS}: the GIF is built in memory")
     if not 0 <= args.save_frames <= MAX_SEQUENCES:
         raise ValueError(f"--save-frames must be between 0 and {MAX_SEQUENCES}")
+    if not 0 <= args.random_share <= 1:
+        raise ValueError("--random-share must be between 0 and 1")
     if args.gif_game is not None and not 0 <= args.gif_game < MAX_EPISODES:
         raise ValueError(f"--gif-game must be between 0 and {MAX_EPISODES - 1}")
     if isinstance(args.gif_start, int) and args.gif_start < 0:
@@ -704,7 +713,7 @@ def main(args: Args) -> None:
             with draft.open("w", newline="", encoding="utf-8") if args.trace else contextlib.nullcontext() as trace:
                 figures = report(policy, focus, seed, args, trace)
             if args.save_frames:
-                contents[out / "frames.npz"] = record_frames(policy, focus, seed, args.save_frames)
+                contents[out / "frames.npz"] = record_frames(policy, focus, seed, args.save_frames, args.random_share)
             if args.trace:
                 draft.replace(out / "trace.csv")
             for path, data in contents.items():

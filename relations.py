@@ -304,6 +304,10 @@ RULE_RELATIONS: dict[str, Relation] = {
 }
 RELATIONS = PAPER_RELATIONS | OUR_RELATIONS | RULE_RELATIONS
 REDUNDANT = ("now_x", "now_y", "prev_x", "prev_y", "red", "green", "blue", "colour")  # left out, except by `paper`
+OF_THE_PAST = "push_x push_y joy_fire fire_2_ago fire_3_ago fire_4_ago reward_1_ago reward_2_ago reward_3_ago reward_4_ago reward_5_ago".split()
+OF_THE_PLAYER = "x y heading"
+OF_EACH = "present vx vy width height"
+FROM_THE_PLAYER = "dx dy abs_dx abs_dy bounce_dx bounce_dy"
 YES_NO = ("present", "joy_fire", "fire_2_ago", "fire_3_ago", "fire_4_ago")
 
 
@@ -441,6 +445,39 @@ def nearest_objects(games: tracker.TrackedGames) -> list[str]:
     return [names[slot] for slot in sorted(slots) if ranks[slot] < MOST_OF_A_CLASS]
 
 
+def class_of(name: str) -> str:
+    """`Car2` as `Car`, and `vx(Car2)` as `vx(Car)`."""
+    return re.sub(r"(?<=[A-Za-z])\d+\b", "", name)
+
+
+def default_features(objects: Names) -> Names:
+    """The game as the player, who is first, sees it."""
+    player, *others = objects
+    features = [*OF_THE_PAST, *applied(OF_THE_PLAYER, player), *applied(OF_EACH, *objects)]
+    features += applied(FROM_THE_PLAYER, *(f"{player},{other}" for other in others))
+    for _, members in itertools.groupby(others, class_of):
+        first, *rest = members
+        if rest:
+            features += applied("gap_dx gap_dy", f"{player},{first},{rest[0]}")
+    return features
+
+
+def without_constants(focus: Focus) -> Names:
+    """The features that vary in random play, and those of objects that it does not meet. A class counts as one."""
+    history = dict(zip(focus.features, random_play(Env(focus), 1000, seed=0).T, strict=True))
+    values = defaultdict(set)
+    for feature, column in history.items():
+        relation, *arguments = re.findall(r"[^(),]+", feature)
+        seen = np.ones(len(column), bool)
+        for name in arguments:
+            seen &= history[f"present({name})"] > 0
+        if relation == "present" and seen.any():
+            seen[:] = True
+        if arguments or relation.startswith("push"):
+            values[class_of(feature)].update(column[seen].tolist())
+    return [feature for feature in focus.features if len(values[class_of(feature)]) != 1]
+
+
 def read_focus_file(path: Path, known: list[str]) -> Selection:
     try:
         written = tomllib.loads(path.read_text("utf-8-sig"))
@@ -507,9 +544,7 @@ def make_focus(
             features = expand(selection.relations, objects, known)
             features += applied("line_dx line_dy", *(f"{name},{name}" for name in objects))
         else:
-            useful = [text for text in selection.relations if text.split("(")[0] not in REDUNDANT]
-            features = expand(useful, objects, known, every_pair=len(objects) <= 5)
-            features = expand([*features, "vx", "vy", *OUR_RELATIONS], objects, known, every_pair=False)
+            features = without_constants(Focus(game, default_features(objects), actions, folder))
         if not 0 < len(features) <= MAX_FEATURES:
             raise ValueError(f"there are {len(features)} features; choose 1 to {MAX_FEATURES} in a focus file")
     except ValueError as error:
@@ -552,7 +587,7 @@ class FeatureGames:
         self.controls = np.array(controls, float).T  # [5, actions]
         self.past = np.zeros((len(self.controls) + 1, MEMORY, count, 1))  # the controls and the reward, as in Scene
         walls = WALLS.get(focus.game, (0, HEIGHT))
-        headings = (0, 0) if focus.detector else HEADINGS.get(focus.game, (0, 0))  # a detector sees no orientation
+        headings = HEADINGS.get(focus.game, (0, 0)) if self.games.source.oriented else (0, 0)
         self.scene = Scene(walls, headings, *self.past)
 
         # Group the features by relation, so that each function runs once a step, on all of its objects together.
@@ -683,8 +718,8 @@ class Env(gym.Env, gym.utils.EzPickle):
         if not self.batch.games.emulators:
             raise gym.error.ResetNeeded("call reset() before step()")
         features, outcome = self.batch.step(np.array([action]))
-        reward, terminated, truncated = (field.item() for field in outcome)
-        return features[0], reward, terminated, truncated, {}
+        reward, terminated, truncated, life_lost = (field.item() for field in outcome)
+        return features[0], reward, terminated, truncated, {"life_lost": life_lost}
 
     def render(self) -> Any:
         return self.batch.games.emulators[0].getScreenRGB()
@@ -775,8 +810,8 @@ class VectorEnv(gym.vector.VectorEnv):
         if not self.batch.games.emulators:
             raise gym.error.ResetNeeded("call reset() before step()")
         parts = self.everywhere(FeatureGames.step_and_reset, np.asarray(actions))
-        features, final, reward, terminated, truncated = map(np.concatenate, zip(*parts, strict=True))
-        info = {"final_obs": final, "_final_obs": terminated | truncated}
+        features, final, reward, terminated, truncated, life_lost = map(np.concatenate, zip(*parts, strict=True))
+        info = {"final_obs": final, "_final_obs": terminated | truncated, "life_lost": life_lost}
         return features, reward, terminated, truncated, info
 
     def close_extras(self, **kwargs: Any) -> None:

@@ -214,17 +214,17 @@ ARCHITECTURES = {
 }
 
 
-class Region(NamedTuple):
-    """Where a game's objects can be: bounds on a box's top and bottom, in fractions of the screen's height."""
-
-    min_top: float = -1.0
-    min_bottom: float = -1.0
-    max_bottom: float = 2.0
-
-
-REGIONS: dict[str | None, Region] = {  # Table 3
-    "Boxing": Region(min_top=0.148, max_bottom=0.859),
-    "Pong": Region(min_top=0.031, min_bottom=0.164),
+# The rows of the screen that play takes place in. Scores and lives lie outside. Table 3 has Pong's and Boxing's.
+REGIONS: dict[str | None, tuple[int, int]] = {
+    "Asterix": (24, 152),
+    "Bowling": (100, 210),
+    "Boxing": (31, 180),
+    "Freeway": (14, 196),
+    "Kangaroo": (0, 178),
+    "Pong": (23, 210),
+    "Seaquest": (40, 160),
+    "Skiing": (26, 182),
+    "Tennis": (12, 210),
 }
 
 HEIGHT, WIDTH = 210, 160
@@ -236,30 +236,63 @@ RGB, MASK = slice(0, 3), 3  # the channels of a decoded picture
 
 # ---- Frames, and what moves in them (A.1.1) ----
 
+FRAME_SKIP = 4  # frames in a step
+FLICKER = 0.25  # the share of changed pixels that change back: 0.9 in Asteroids, and under 0.2 without flicker
 SEQUENCE_LENGTH = 4
 PAUSE = 16  # steps between sequences, so that they differ
 BACKGROUND_FRAMES = 300  # how many the mode image is taken from
 MAX_MOTION_BOXES = 48
 
 
-def collect(game: str, sequences: int, seed: int) -> np.ndarray:
-    """Frames of random play, [sequences, 4, 210, 160, 3]."""
+class Clips(NamedTuple):
+    frames: np.ndarray  # [sequences, length, 210, 160, 3]
+    blended: bool  # each frame with the one before it
+
+
+def emulator(game: str, seed: int, frame_skip: int, blended: bool = False) -> ale_py.ALEInterface:
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
-    env = gym.make(f"ALE/{game}-v5")
-    env.reset(seed=seed)
-    env.action_space.seed(seed)
+    ale = ale_py.ALEInterface()
+    ale.setInt("random_seed", seed % 2**31)
+    ale.setInt("frame_skip", frame_skip)
+    ale.setBool("color_averaging", blended)
+    rom = gym.spec(f"ALE/{game}-v5").kwargs["game"]
+    ale.loadROM(str(ale_py.roms.get_rom_path(rom)))
+    return ale
+
+
+def flickers(game: str) -> bool:
+    """Whether sprites are drawn only on alternate frames, so that many pixels change and at once change back."""
+    ale = emulator(game, seed=0, frame_skip=1)
+    actions = ale.getMinimalActionSet()
+    history = []
+    for action in np.random.default_rng(0).integers(len(actions), size=400).repeat(FRAME_SKIP):
+        ale.act(actions[action])
+        history.append(ale.getScreen())
+    screens = np.array(history)
+    changed = screens[1:-1] != screens[:-2]
+    changed_back = changed & (screens[2:] == screens[:-2])
+    shares = changed_back.sum((1, 2)) / (changed.sum((1, 2)) + 1)
+    return bool(np.median(shares) > FLICKER)
+
+
+def collect(game: str, sequences: int, seed: int) -> Clips:
+    """Frames of random play. Blending two frames shows sprites that flicker, but blurs the others."""
+    blended = flickers(game)
+    ale = emulator(game, seed, FRAME_SKIP, blended)
+    actions = ale.getMinimalActionSet()
+    rng = np.random.default_rng(seed)
     frames = np.zeros((sequences, SEQUENCE_LENGTH, HEIGHT, WIDTH, 3), np.uint8)
     for sequence in tqdm(frames, desc="collecting"):
         step = -PAUSE
         while step < SEQUENCE_LENGTH:
-            screen, _, terminated, truncated, _ = env.step(env.action_space.sample())
+            ale.act(actions[rng.integers(len(actions))])
             if step >= 0:
-                sequence[step] = screen[:HEIGHT]  # a few games have taller screens
+                sequence[step] = ale.getScreenRGB()[:HEIGHT]  # a few games have taller screens
             step += 1
-            if terminated or truncated:  # a sequence must not span two games
-                env.reset()
+            if ale.game_over():  # a sequence must not span two games
+                ale.reset_game()
                 step = -PAUSE
-    return frames
+    return Clips(frames, blended)
 
 
 def colour_codes(frames: np.ndarray) -> np.ndarray:
@@ -281,12 +314,10 @@ def mode_image(frames: np.ndarray) -> np.ndarray:
     return channels.astype(np.uint8)
 
 
-def in_region(boxes: Any, game: str | None) -> Any:
-    """Whether each box [..., 4] is where the game's objects can be. Takes an array or a tensor."""
-    region = REGIONS.get(game, Region())
-    top = (boxes[..., Y] - boxes[..., H] / 2) / HEIGHT
-    bottom = (boxes[..., Y] + boxes[..., H] / 2) / HEIGHT
-    return (top > region.min_top) & (bottom > region.min_bottom) & (bottom < region.max_bottom)
+def in_region(y: Any, game: str | None) -> Any:
+    """Whether each y is where the game's objects can be. Takes an array or a tensor."""
+    top, bottom = REGIONS.get(game, (0, HEIGHT))
+    return (y >= top) & (y < bottom)
 
 
 def find_motion(frames: np.ndarray, game: str | None) -> tuple[np.ndarray, np.ndarray]:
@@ -294,16 +325,14 @@ def find_motion(frames: np.ndarray, game: str | None) -> tuple[np.ndarray, np.nd
     flat = frames.reshape(-1, HEIGHT, WIDTH, 3)
     spaced = np.linspace(0, len(flat) - 1, min(len(flat), BACKGROUND_FRAMES))
     examples = flat[spaced.astype(int)]
-    background, watched = empty_scene(mode_image(examples), examples, game)
-    groups = colour_groups(examples, background)
-    usual = colour_codes(background)
+    background = empty_scene(mode_image(examples), examples)
+    scenery = Scenery(background, game)
+    groups = colour_groups(examples, scenery)
 
     found = []
     for frame in tqdm(flat, desc="motion"):
         codes = colour_codes(frame)
-        moves = (codes != usual) & watched
-        boxes = motion_boxes(codes, moves, groups)
-        found.append(boxes[in_region(boxes, game)])
+        found.append(motion_boxes(codes, scenery.moves(codes), groups))
 
     counts = [len(boxes) for boxes in found if len(boxes)]
     if not counts:
@@ -624,7 +653,7 @@ class Detector(nn.Module):
         highest, likeliest = cells.presence.topk(self.candidates)
         boxes = self.model.boxes(likeliest, pick(cells.mean, likeliest))
         presence = merge_duplicates(boxes, (LOGIT_SCALE * highest).sigmoid())
-        presence = torch.where(in_region(boxes, self.game), presence, 0)
+        presence = torch.where(in_region(boxes[..., Y], self.game), presence, 0)
         codes, _ = self.model.encode_what(frames, boxes)
         return boxes, presence, F.normalize(codes, dim=-1)  # continuity trains angles, and k-means measures distances
 
@@ -790,7 +819,8 @@ def total_loss(terms: dict[str, Tensor], lam: float, args: Args) -> Tensor:
 BACKGROUND_LEARNING_RATE = 1e-3
 MAX_GRAD_NORM = 1e5  # the losses are sums with large coefficients
 SCHEDULE_WINDOW = 20  # steps over which the schedule's variance is taken
-MAX_PASTED = 2**24  # frames x glimpses x pixels that fit in a few GB at once
+PASTED_BYTES = 256  # of memory, for each frame, glimpse and pixel that go through the model at once
+CPU_MEMORY = 2**32  # bytes that a step may take without a GPU
 MAX_CANDIDATES = 64  # boxes that the detector reports for a frame
 LOG_EVERY, SAVE_EVERY, DRAW_EVERY = 10, 100, 500  # steps
 
@@ -825,7 +855,8 @@ def train(
 
     clips_per_sequence = frames.shape[1] - args.clip_length + 1
     difficulty = np.full(len(frames) * clips_per_sequence, UNSEEN_DIFFICULTY)  # each clip's, when it was last seen
-    clips_at_once = max(1, MAX_PASTED // (args.clip_length * glimpses * args.pixels))
+    memory = torch.cuda.mem_get_info()[0] if device == "cuda" else CPU_MEMORY
+    clips_at_once = max(1, memory // (PASTED_BYTES * args.clip_length * glimpses * args.pixels))
     excess: deque[float] = deque(maxlen=SCHEDULE_WINDOW)  # predicted objects less motion boxes
     lam = 0.0
     logs: dict[str, float] = {}
@@ -885,14 +916,14 @@ def train(
 # ---- Ours: cleaner motion boxes, since the detector learns their faults ----
 
 EIGHT_NEIGHBOURS = np.ones((3, 3))  # pixels that touch at a corner belong together
-MAX_COLOURS = 256
+ALL_COLOURS = 2**24
+MAX_COLOURS = 256  # in one game
 SAME_SPRITE = 0.9  # two colours are one sprite's if this share of the blobs with the one also has the other
-COUNTER_SHARE = 0.05  # a pixel belongs to a counter if the backdrop shows through it in this share of the frames
-COUNTER_WINDOW = 9  # the side of the square round such a pixel that is not watched
+ALONE = 0.1  # unless the other has this share of its blobs to itself
 
 
-def empty_scene(mode: np.ndarray, frames: np.ndarray, game: str | None) -> tuple[np.ndarray, np.ndarray]:
-    """The mode image of frames [N, 210, 160, 3] without its resting objects, and the pixels worth watching."""
+def empty_scene(mode: np.ndarray, frames: np.ndarray) -> np.ndarray:
+    """The mode image of frames [N, 210, 160, 3], without its resting objects."""
     usual = colour_codes(mode)
     colours, counts = np.unique(usual, return_counts=True)
     backdrop_colour = colours[counts.argmax()]
@@ -902,38 +933,60 @@ def empty_scene(mode: np.ndarray, frames: np.ndarray, game: str | None) -> tuple
     # A thing in the mode image that is at times wholly gone is an object at rest, like a bowler or a pin.
     things, _ = ndimage.label(~backdrop, EIGHT_NEIGHBOURS)  # numbered from 1
     looks, resting_looks = [], []
-    for thing, (rows, columns) in enumerate(ndimage.find_objects(things), 1):
-        look = usual[rows, columns].tolist()
+    for thing, window in enumerate(ndimage.find_objects(things), 1):
+        look = usual[window].tolist()
         looks.append(look)
-        box = np.zeros(4)  # a region bounds only the top and the bottom
-        box[Y] = (rows.start + rows.stop) / 2
-        box[H] = rows.stop - rows.start
         gone = bare[:, things == thing].all(1)  # [N]
-        if in_region(box, game) and gone.any():
+        if gone.any():
             resting_looks.append(look)
 
     # So is anything that looks just the same, like a pin that random play never knocks down.
     resting = [thing for thing, look in enumerate(looks, 1) if look in resting_looks]
-    lifted = np.isin(things, resting)
     background = mode.copy()
-    background[lifted] = mode[backdrop][0]
-    backdrop |= lifted
-
-    # A thing that the backdrop often shows through, but only in part, changes in place: it is a counter.
-    counter = (bare & ~backdrop).mean(0) > COUNTER_SHARE
-    watched = ~ndimage.maximum_filter(counter, COUNTER_WINDOW)
-    return background, watched
+    background[np.isin(things, resting)] = mode[backdrop][0]
+    return background
 
 
-def colour_groups(frames: np.ndarray, background: np.ndarray) -> dict[int, int]:
+class Scenery:
+    """The background as stripes, each the pixels of one colour in one row. An Atari recolours a stripe as a whole."""
+
+    def __init__(self, background: np.ndarray, game: str | None) -> None:
+        rows = np.arange(HEIGHT)[:, None]
+        self.usual = colour_codes(background)
+        self.watched = in_region(rows, game)
+        _, stripes, self.sizes = np.unique(rows * ALL_COLOURS + self.usual, return_inverse=True, return_counts=True)
+        self.stripes = stripes.reshape(HEIGHT, WIDTH)
+
+    def moves(self, codes: np.ndarray) -> np.ndarray:
+        """The pixels [210, 160] that differ from the background, unless most of their stripe has changed with them."""
+        moves = (codes != self.usual) & self.watched
+        stripe = self.stripes[moves]
+        _, change, count = np.unique(stripe * ALL_COLOURS + codes[moves], return_inverse=True, return_counts=True)
+        moves[moves] = count[change] <= self.sizes[stripe] / 2
+        return moves
+
+
+def patches_of(moves: np.ndarray) -> np.ndarray:
+    """The number of the patch that each moving pixel belongs to, in the order of `np.nonzero(moves)`."""
+    rows, columns = np.nonzero(moves)
+
+    # Each pixel grows into a cross. That closes a sprite's gaps of up to two pixels, but keeps staggered pins apart.
+    grown = np.zeros((HEIGHT + 2, WIDTH + 2), bool)  # with a margin of one pixel
+    cross = ndimage.generate_binary_structure(rank=2, connectivity=1)  # [3, 3]
+    for down, right in np.argwhere(cross):
+        grown[rows + down, columns + right] = True
+    patches, _ = ndimage.label(grown)
+    return patches[rows + 1, columns + 1]
+
+
+def colour_groups(frames: np.ndarray, scenery: Scenery) -> dict[int, int]:
     """Each colour's group. Colours that nearly always touch are one sprite's; two boxers, who meet at times, differ."""
-    usual = colour_codes(background)
-    blobs = []  # the colours in each connected patch of moving pixels
+    blobs = []  # the colours in each patch
     for codes in colour_codes(frames):
-        patches, _ = ndimage.label(codes != usual, EIGHT_NEIGHBOURS)
-        for patch, window in enumerate(ndimage.find_objects(patches), 1):
-            inside = patches[window] == patch
-            blobs.append(np.unique(codes[window][inside]))
+        moves = scenery.moves(codes)
+        patch = patches_of(moves)
+        moving_colours = codes[moves]
+        blobs += [np.unique(moving_colours[patch == number]) for number in np.unique(patch)]
 
     colours = np.unique(np.concatenate([[0], *blobs]))  # with black, since there may be no blobs
     if len(colours) > MAX_COLOURS:
@@ -943,6 +996,8 @@ def colour_groups(frames: np.ndarray, background: np.ndarray) -> dict[int, int]:
         has_colour[i] = np.isin(colours, blob)
     together = has_colour.T @ has_colour  # [colours, colours]: the blobs that have both
     linked = together > SAME_SPRITE * together.diagonal()
+    alone = has_colour[has_colour.sum(1) == 1].sum(0) > ALONE * together.diagonal()  # such a colour is a whole sprite
+    linked[alone] = False
     _, groups = connected_components(linked, directed=False)
     return dict(zip(colours.tolist(), groups.tolist(), strict=True))
 
@@ -951,18 +1006,10 @@ def motion_boxes(codes: np.ndarray, moves: np.ndarray, groups: dict[int, int]) -
     """A box [boxes, 4] for each sprite in each patch of moving pixels. `codes` and `moves` are [210, 160]."""
     rows, columns = np.nonzero(moves)
 
-    # Each pixel grows into a cross. That closes a sprite's gaps of up to two pixels, but keeps staggered pins apart.
-    grown = np.zeros((HEIGHT + 2, WIDTH + 2), bool)  # with a margin of one pixel
-    cross = ndimage.generate_binary_structure(rank=2, connectivity=1)  # [3, 3]
-    for down, right in np.argwhere(cross):
-        grown[rows + down, columns + right] = True
-    patches, _ = ndimage.label(grown)
-    patch = patches[rows + 1, columns + 1]  # of each moving pixel
-
     # A sprite is the pixels of one patch and one colour group. Colours that were never seen form group -1.
     colours, colour_index = np.unique(codes[rows, columns], return_inverse=True)
     group = np.array([groups.get(colour, -1) for colour in colours.tolist()], int)
-    sprites = (MAX_COLOURS + 1) * patch + group[colour_index]
+    sprites = (MAX_COLOURS + 1) * patches_of(moves) + group[colour_index]
 
     boxes = []
     for sprite in np.unique(sprites):
@@ -1111,7 +1158,7 @@ def check_format(path: Path, found: Any) -> None:
         raise ValueError(f"{path} has format {found!r}, and this release reads format {FORMAT}")
 
 
-def load_frames(path: Path) -> tuple[np.ndarray, str | None]:
+def load_frames(path: Path) -> tuple[Clips, str | None]:
     """A user's clips, and their game if the file names it."""
     with path.open("rb") as file:
         try:
@@ -1129,7 +1176,8 @@ def load_frames(path: Path) -> tuple[np.ndarray, str | None]:
         raise ValueError(f"{path}: `frames` must be uint8, from 0 to 255, not {frames.dtype}")
     if frames.shape[2:] != (HEIGHT, WIDTH, 3) or not frames.size:
         raise ValueError(f"{path}: `frames` must have the shape [sequences, length, 210, 160, 3], not {frames.shape}")
-    return frames, str(data["game"]) if "game" in data else None
+    clips = Clips(frames, blended=bool(data.get("blended")))
+    return clips, str(data["game"]) if "game" in data else None
 
 
 def save_checkpoint(out: Path, args: Args, model: Space, optimizer: torch.optim.Optimizer, step: int) -> None:
@@ -1173,7 +1221,7 @@ def saved_settings(out: Path | None) -> dict[str, Any]:
     return settings
 
 
-def export(detector: Detector, path: Path) -> None:
+def export(detector: Detector, path: Path, blended: bool = False) -> None:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     example = torch.zeros(2, HEIGHT, WIDTH, 3, dtype=torch.uint8)
     with warnings.catch_warnings(action="ignore"):
@@ -1189,6 +1237,7 @@ def export(detector: Detector, path: Path) -> None:
     for node in program.model.graph:
         node.metadata_props.clear()  # stack traces, with the paths of whoever trained it
     program.model.metadata_props["format"] = str(FORMAT)
+    program.model.metadata_props["blended"] = json.dumps(blended)
     if detector.game:
         program.model.metadata_props["game"] = detector.game
     write_file(path, program.model_proto.SerializeToString())
@@ -1272,20 +1321,21 @@ def check_args(args: Args) -> None:
         raise ValueError(f"there is no device {args.device!r} here; use {' or '.join(devices)}")
 
 
-def load_input(args: Args) -> tuple[np.ndarray | None, str | None]:
+def load_input(args: Args) -> tuple[Clips | None, str | None]:
     """The user's frames if there are any, and the game if it is known."""
     game = game_name(args.game) if args.game else None
     if not args.frames:
         if args.clip_length > SEQUENCE_LENGTH:
             raise ValueError(f"--clip-length is {args.clip_length}, but a collected sequence has {SEQUENCE_LENGTH}")
         return None, game or "Pong"
-    frames, shown = load_frames(args.frames)
-    if frames.shape[1] < args.clip_length:
-        raise ValueError(f"the sequences have {frames.shape[1]} frame(s), and --clip-length needs {args.clip_length}")
+    clips, shown = load_frames(args.frames)
+    length = clips.frames.shape[1]
+    if length < args.clip_length:
+        raise ValueError(f"the sequences have {length} frame(s), and --clip-length needs {args.clip_length}")
     shown = game_name(shown) if shown else None
     if game and shown and game != shown:
         raise ValueError(f"{args.frames} shows {shown}, not {game}")
-    return frames, game or shown
+    return clips, game or shown
 
 
 def check_same_run(args: Args) -> None:
@@ -1300,7 +1350,7 @@ def check_same_run(args: Args) -> None:
 def main(args: Args) -> None:
     start = time.perf_counter()
     check_args(args)
-    frames, args.game = load_input(args)
+    clips, args.game = load_input(args)
     if args.resume:
         check_same_run(args)
 
@@ -1313,10 +1363,9 @@ def main(args: Args) -> None:
         if args.resume:
             checkpoint = load_checkpoint(out)
             (out / "results.json").unlink(missing_ok=True)  # it is about to be out of date
-        if frames is None:
-            frames = collect(str(args.game), args.sequences, args.seed)
-        detector, logs = train(args, frames, out, checkpoint)
-        export(detector, out / "detector.onnx")
+        clips = clips or collect(str(args.game), args.sequences, args.seed)
+        detector, logs = train(args, clips.frames, out, checkpoint)
+        export(detector, out / "detector.onnx", clips.blended)
         seconds = time.perf_counter() - start
         save_results(out, args, train_seconds=seconds, last_batch=logs)
 

@@ -76,6 +76,7 @@ GATE = 40.0  # pixels. Nothing moves further in one step (Pong's paddle manages 
 UNUSED = -1  # the class of a detection that only pads its table
 LIBRARIES = ("ale-py", "gymnasium", "numpy", "ocatari", "onnxruntime")
 PRESENT = 0.5  # a detector's box is an object if its presence is higher
+SEQUENCE_GAP = 16  # steps between recorded sequences, so that they differ
 MOST_SLOTS = 1000  # that a classifier.json may ask for; matching takes cubic time in them
 
 # What is wrong with OCAtari's decoders, as benchmarks/decoders.py finds it. See also CORRECTIONS.
@@ -293,7 +294,7 @@ def game_name(text: str) -> str:
     return choose(name.removeprefix("ale/").removesuffix("-v5"), games, "game")
 
 
-def make_emulator(game: str, seed: int, variant: Variant = UNCHANGED) -> ale_py.ALEInterface:
+def make_emulator(game: str, seed: int, variant: Variant = UNCHANGED, blended: bool = False) -> ale_py.ALEInterface:
     """The emulator of `ALE/<game>-v5`, without the Gymnasium layers, which copy the screen at every step."""
     if not 0 <= variant.sticky <= 1:
         raise ValueError(f"sticky is a chance, between 0 and 1, not {variant.sticky}")
@@ -302,6 +303,7 @@ def make_emulator(game: str, seed: int, variant: Variant = UNCHANGED) -> ale_py.
     ale = ale_py.ALEInterface()
     ale.setInt("random_seed", (int(seed) + 2**31) % 2**32 - 2**31)  # as a 32-bit integer
     ale.setInt("frame_skip", 1 if modified else FRAME_SKIP)  # a modification acts between frames
+    ale.setBool("color_averaging", blended)  # the screen mixes the last two frames, for sprites that flicker
     ale.setFloat("repeat_action_probability", variant.sticky)
     ale.setInt("max_num_frames_per_episode", min(MAX_FRAMES, GIVES_UP.get(game, MAX_FRAMES)))
     rom = gym.spec(f"ALE/{game}-v5").kwargs["game"]
@@ -511,6 +513,8 @@ class RamObjects:
 
     patience = 0  # memory misses nothing, so an object that is not found is gone
     fingerprint: str | None = None
+    blended = False
+    oriented = True
     row = struct.Struct(f"{len(Detections._fields)}f")  # much the quickest way from Python's numbers to an array
 
     def __init__(self, game: str) -> None:
@@ -591,6 +595,7 @@ class Detector:
         if np.isnan(presence).any():
             raise ValueError(f"{path} gives NaN for presence; train it again")
         self.game = game_name(metadata["game"]) if metadata.get("game") else None
+        self.blended = metadata.get("blended") == "true"  # it learned from frames that mix the last two
         self.dimensions = encodings.shape[-1]
 
     def __call__(self, frames: np.ndarray) -> list[np.ndarray]:
@@ -609,6 +614,8 @@ class Classifier(NamedTuple):
     classes: dict[str, int]  # how many of each are tracked at once, the player's class first
     centroids: np.ndarray  # [clusters, D]
     colours: np.ndarray  # [clusters, 3]
+    offsets: np.ndarray  # [clusters, 4]: what to add to a box
+    orientations: np.ndarray  # [clusters]
     categories: np.ndarray  # [clusters], the index of the class, or UNUSED for a cluster that is ignored
 
 
@@ -630,6 +637,8 @@ class PixelObjects:
         if game and self.game not in (game, None):
             raise ValueError(f"the detector in {folder} belongs to {self.game}, not {game}")
         self.classes = self.classifier.classes
+        self.blended = self.detector.blended
+        self.oriented = self.classifier.orientations.any()
         self.fingerprint = fingerprint(self.detector, self.classifier)
 
     def in_frames(self, frames: np.ndarray) -> tuple[Detections, np.ndarray]:
@@ -639,10 +648,13 @@ class PixelObjects:
         distances = (centroids**2).sum(1) - 2 * encodings @ centroids.T  # |c - e|², less |e|²
         nearest = distances.argmin(-1)  # [N, K]
 
+        if self.classifier.offsets.any():
+            boxes += self.classifier.offsets[nearest]
+            boxes = np.round(2 * boxes) / 2  # a sprite lies on whole pixels, and its centre at most half way between
         x, y, width, height = boxes.transpose(2, 0, 1)
         red, green, blue = self.classifier.colours[nearest].transpose(2, 0, 1)
         category = np.where(presence > PRESENT, self.classifier.categories[nearest], UNUSED)
-        orientation = np.zeros_like(x)
+        orientation = self.classifier.orientations[nearest]
         return Detections(x, y, width, height, orientation, red, green, blue, category), presence
 
     def detect(self, emulators: dict[int, ale_py.ALEInterface], first_frame: bool) -> Detections:
@@ -678,8 +690,14 @@ def fingerprint(detector: Detector, classifier: Classifier) -> str:
     """A policy records this, and so notices a change to what it sees. Layout, letter case and line order are none."""
     classes = [(name.lower(), most) for name, most in classifier.classes.items()]
     clusters: dict[tuple[float, ...], list[float]] = {}
-    for centroid, colour, category in zip(classifier.centroids, classifier.colours, classifier.categories, strict=True):
-        looks = [] if category == UNUSED else [int(category), *colour.tolist()]
+    for cluster, centroid in enumerate(classifier.centroids):
+        category = int(classifier.categories[cluster])
+        pose = [*classifier.offsets[cluster].tolist(), classifier.orientations[cluster].item()]
+        looks = [category, *classifier.colours[cluster].tolist()]
+        if any(pose):
+            looks += [value + 0.0 for value in pose]
+        if category == UNUSED:
+            looks = []
         clusters.setdefault(tuple((centroid + 0.0).tolist()), looks)  # adding 0 turns -0 into 0
     meaning = detector.sha256, classes, sorted(clusters.items())
     return hashlib.sha256(json.dumps(meaning).encode()).hexdigest()[:16]
@@ -718,7 +736,10 @@ def are_numbers(values: Any, length: int, least: float, most: float) -> bool:
 
 
 def check_cluster(cluster: Any, dimensions: int, where: str) -> None:
-    check_keys(cluster, ("name", "most", "rgb", "centroid"), where)
+    if isinstance(cluster, dict):  # these two may be left out
+        cluster.setdefault("offset", [0, 0, 0, 0])
+        cluster.setdefault("orientation", 0)
+    check_keys(cluster, ("name", "most", "rgb", "offset", "orientation", "centroid"), where)
     name, most = cluster["name"], cluster["most"]
     if name is not None:
         if not isinstance(name, str) or not name.isidentifier():
@@ -729,6 +750,10 @@ def check_cluster(cluster: Any, dimensions: int, where: str) -> None:
         raise ValueError(f"`most` of {where} must be a whole number from 1 to {MOST_SLOTS}, not {most!r}")
     if not are_numbers(cluster["rgb"], 3, 0, 255):
         raise ValueError(f"`rgb` of {where} must be three numbers from 0 to 255, not {cluster['rgb']!r}")
+    if not are_numbers(cluster["offset"], 4, -210, 210):
+        raise ValueError(f"`offset` of {where} must be four numbers from -210 to 210, not {cluster['offset']!r}")
+    if not are_numbers([cluster["orientation"]], 1, -1000, 1000):
+        raise ValueError(f"`orientation` of {where} must be from -1000 to 1000, not {cluster['orientation']!r}")
     largest = 1e15  # its square must fit in 32 bits
     if not are_numbers(cluster["centroid"], dimensions, -largest, largest):
         raise ValueError(f"`centroid` of {where} must be {dimensions} finite numbers, like the detector's encodings")
@@ -786,9 +811,19 @@ def parse_classifier(text: bytes, detector: Detector) -> Classifier:
 
     index = {name.lower(): i for i, name in enumerate(classes)}
     categories = [index[cluster["name"].lower()] if cluster["name"] else UNUSED for cluster in clusters]
-    centroids = np.array([cluster["centroid"] for cluster in clusters], np.float32)
-    colours = np.array([cluster["rgb"] for cluster in clusters], np.float32)
-    return Classifier(game, classes, centroids, colours, np.array(categories))
+
+    def column(key: str) -> np.ndarray:
+        return np.array([cluster[key] for cluster in clusters], np.float32)
+
+    return Classifier(
+        game=game,
+        classes=classes,
+        centroids=column("centroid"),
+        colours=column("rgb"),
+        offsets=column("offset"),
+        orientations=column("orientation"),
+        categories=np.array(categories),
+    )
 
 
 # ---- A batch of games ----
@@ -800,6 +835,7 @@ class Outcome(NamedTuple):
     reward: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
+    life_lost: np.ndarray
 
 
 class TrackedGames:
@@ -834,7 +870,7 @@ class TrackedGames:
             if seeds is None:
                 self.emulators[game].reset_game()
             else:
-                self.emulators[game] = make_emulator(self.game, seeds[n], self.variant)
+                self.emulators[game] = make_emulator(self.game, seeds[n], self.variant, self.source.blended)
             if self.modification:  # so that the first objects are those of the changed game
                 self.modification(self.emulators[game], self.emulators[game].getRAM())
         self.tracks[:, games] = 0
@@ -845,15 +881,18 @@ class TrackedGames:
         reward = np.zeros(self.count)
         terminated = np.zeros(self.count, bool)
         truncated = np.zeros(self.count, bool)
+        life_lost = np.zeros(self.count, bool)
         for game, action in actions.items():
             ale = self.emulators[game]
+            lives = ale.lives()
             reward[game] = act(ale, action, self.modification)
+            life_lost[game] = ale.lives() < lives
             if ale.game_over():
                 terminated[game] = ale.game_over(with_truncation=False)
                 truncated[game] = ale.game_truncated()
         if actions:
             self.look(list(actions), first_frame=False)
-        return Outcome(reward, terminated, truncated)
+        return Outcome(reward, terminated, truncated, life_lost)
 
     def look(self, games: list[int], first_frame: bool) -> None:
         emulators = {game: self.emulators[game] for game in games}
@@ -880,7 +919,7 @@ class TrackedGames:
 
 
 def record_frames(
-    game: str, ale: ale_py.ALEInterface, advance: Callable[[], bool], sequences: int, length: int, gap: int = 16
+    game: str, ale: ale_py.ALEInterface, advance: Callable[[], bool], sequences: int, length: int, gap: int = SEQUENCE_GAP
 ) -> dict[str, Any]:
     """The contents of a frames.npz. `advance` plays one step on `ale`, and says whether a new game began."""
     try:
@@ -892,7 +931,7 @@ def record_frames(
     frames = np.zeros((sequences, length, *SCREEN), np.uint8)
     truths: dict[tuple[int, int], Detections] = {}
     for sequence in trange(sequences, desc="sequences"):
-        position = -gap  # sequences lie this many steps apart, so that they differ
+        position = -gap
         while position < length:
             new_game = advance()
             truth = ram.detect({0: ale}, new_game) if ram else None  # at every step: some decoders follow objects
@@ -905,24 +944,27 @@ def record_frames(
                     truths[sequence, position] = truth
             position += 1
 
-    data = {"format": 1, "game": game, "frames": frames}
+    data = {"format": 1, "game": game, "frames": frames, "blended": ale.getBool("color_averaging")}
     if ram:
-        data["boxes"], data["classes"] = pad_truths(truths, list(ram.classes), sequences, length)
+        data |= pad_truths(truths, list(ram.classes), sequences, length)
     return data
 
 
 def pad_truths(
     truths: dict[tuple[int, int], Detections], names: list[str], sequences: int, length: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Boxes [sequences, length, objects, 4], and the names of their classes, which are empty for padding."""
+) -> dict[str, np.ndarray]:
+    """Each array is [sequences, length, objects], with four numbers for a box. Padding has no class."""
     most = max(np.count_nonzero(truth.category != UNUSED) for truth in truths.values())
     boxes = np.full((sequences, length, most, 4), UNUSED, np.float32)
+    orientations = np.zeros((sequences, length, most), np.float32)
     categories = np.full((sequences, length, most), UNUSED)
     for frame, truth in truths.items():
         used = truth.category != UNUSED
         boxes[frame][: used.sum()] = boxes_of(truth)[used]
+        orientations[frame][: used.sum()] = truth.orientation[used]
         categories[frame][: used.sum()] = truth.category[used]
-    return boxes, np.where(categories == UNUSED, "", np.array(names)[categories])
+    classes = np.where(categories == UNUSED, "", np.array(names)[categories])
+    return {"boxes": boxes, "classes": classes, "orientations": orientations}
 
 
 def boxes_of(seen: Detections) -> np.ndarray:
@@ -930,8 +972,8 @@ def boxes_of(seen: Detections) -> np.ndarray:
     return np.stack([seen.x, seen.y, seen.width, seen.height], axis=-1)
 
 
-def random_frames(game: str, count: int, seed: int) -> dict[str, Any]:
-    ale = make_emulator(game, seed)
+def random_frames(game: str, count: int, seed: int, blended: bool) -> dict[str, Any]:
+    ale = make_emulator(game, seed, blended=blended)
     actions = ale.getMinimalActionSet()
     rng = np.random.default_rng(seed)
 
@@ -969,6 +1011,9 @@ def read_frames(path: Path) -> dict[str, Any]:
         raise ValueError("it must have both `boxes` and `classes`, or neither")
     if "boxes" in data:
         check_truths(data["boxes"], data["classes"], frames)
+        orientations = data.setdefault("orientations", np.zeros(data["classes"].shape))
+        if orientations.shape != data["classes"].shape or orientations.dtype.kind not in "iuf":
+            raise ValueError("`orientations` must have a number for each of `classes`")
     return data
 
 
@@ -992,7 +1037,9 @@ def check_seed(seed: int) -> None:
         raise ValueError(f"--seed must be between 0 and {2**32 - 1}, not {seed}")
 
 
-def labelled_frames(path: Path | str | None, game: str | None, count: int, seed: int) -> dict[str, Any]:
+def labelled_frames(
+    path: Path | str | None, game: str | None, count: int, seed: int, blended: bool = False
+) -> dict[str, Any]:
     """A frames.npz, or else fresh frames of random play, with the sequences joined: `frames` is [N, 210, 160, 3]."""
     if path:
         try:
@@ -1002,16 +1049,18 @@ def labelled_frames(path: Path | str | None, game: str | None, count: int, seed:
             raise ValueError(f"{path} cannot be used: {error}") from None
         if game and shown != game:
             raise ValueError(f"{path} shows {shown}, not {game}")
+        if blended and not data.get("blended"):
+            raise ValueError(f"the detector needs blended frames, unlike {path}; give it to play.py as --detector")
         game = shown
     elif not game:
         raise ValueError("the detector does not record its game, so give --game or --frames")
     elif not 1 <= count <= 50_000:
         raise ValueError("--num-frames must be between 1 and 50000")
     else:
-        data = random_frames(game, count, seed)
+        data = random_frames(game, count, seed, blended)
 
     joined: dict[str, Any] = {"game": game}
-    for key in ("frames", "boxes", "classes"):
+    for key in ("frames", "boxes", "classes", "orientations"):
         if key in data:
             sequences, length, *rest = data[key].shape
             joined[key] = data[key].reshape(sequences * length, *rest)

@@ -50,6 +50,20 @@ ABLATIONS = {
     "large-moves": "the four large moves",
 }
 ABLATED_GAMES = ("Bowling", "Skiing")
+DETECTOR_ABLATIONS = {  # what is left out, and the command
+    "elbo": ("the ELBO", "benchmarks/detector_ablations.py elbo"),
+    "continuity": ("continuity", "benchmarks/detector_ablations.py continuity"),
+    "moc": ("motion and continuity: plain SPACE", "space_moc.py --no-moc"),
+    "pixel-losses": ("losses in pixels", "space_moc.py --no-pixel-losses"),
+    "hard-examples": ("hard examples", "space_moc.py --no-hard-examples"),
+    "jitter": ("the shifting grid", "space_moc.py --jitter 0"),
+    "motion-floor": ("the floor under motion's weight", "space_moc.py --motion-floor 0"),
+    "neighbours": ("teaching neighbouring cells", "benchmarks/detector_ablations.py neighbours"),
+    "merging": ("merging duplicates", "benchmarks/detector_ablations.py merging"),
+    "colours": ("splitting motion by colour", "benchmarks/detector_ablations.py colours"),
+    "resting": ("objects at rest", "benchmarks/detector_ablations.py resting"),
+}
+DETECTOR_ABLATED_GAMES = ("Tennis", "Bowling")
 SHIPPED_SEEDS = {"Boxing": 3, "Bowling": 2, "Tennis": 2}  # the seed of the rules in pretrained/, where it is not 1
 # The NSRL paper's Table 2, in the order of nsrl_blocks.py's rows.
 TABLE_2 = {

@@ -66,11 +66,22 @@ def eclaire(name: str, agent: str, kinds: tuple[str, ...]) -> Job:
     return [(name, f"eclaire.py --network @{agent}/agent.pt"), *plays]
 
 
-def detector(name: str, game: str, flags: str = "") -> Job:
+def clips() -> list[Job]:
+    """Of each game's pretrained rules: some to learn from, and others to be scored on."""
+    jobs = []
+    for game in report.PUBLISHED:
+        command = f"play.py --policy pretrained/{game}/rules.txt --episodes 0"
+        jobs.append([(f"clips-{game.lower()}", f"{command} --save-frames 2500 --random-share 0.25 --seed 101")])
+        jobs.append([(f"held-out-{game.lower()}", f"{command} --save-frames 500 --seed 201")])
+    return jobs
+
+
+def detector(name: str, game: str, command: str = "space_moc.py") -> Job:
+    frames = f"--frames @clips-{game.lower()}/frames.npz"
     return [
-        (name, f"space_moc.py --game {game} {flags}"),
-        (f"{name}-clusters", f"kmeans_classifier.py --detector @{name}"),
-        (f"{name}-random", f"eval_detector.py --detector @{name}"),
+        (name, f"{command} {frames}"),
+        (f"{name}-clusters", f"kmeans_classifier.py --detector @{name} {frames}"),
+        (f"{name}-score", f"eval_detector.py --detector @{name} --frames @held-out-{game.lower()}/frames.npz"),
     ]
 
 
@@ -86,19 +97,15 @@ def scores() -> Stages:
 
 
 def detectors() -> Stages:
-    clips = []
-    for game in GAMES:
-        command = f"play.py --policy pretrained/{game}/agent.pt --episodes 0 --save-frames 500"
-        clips.append([(f"clips-{game.lower()}", command)])
-    jobs = [detector("plain-pong", "Pong", "--no-moc")]
-    for game, seed in itertools.product([*GAMES, "Skiing"], SEEDS):
-        name = f"det-{game.lower()}-{seed}"
-        job = detector(name, game, f"--seed {seed}")
-        if game in GAMES:  # which have an agent
-            frames = f"@clips-{game.lower()}/frames.npz"
-            job.append((f"{name}-agent", f"eval_detector.py --detector @{name} --frames {frames}"))
-        jobs.append(job)
-    return [clips, jobs]
+    return [clips(), [detector(f"det-{game.lower()}", game) for game in report.PUBLISHED]]
+
+
+def detector_ablations() -> Stages:
+    jobs = []
+    for part, game in itertools.product(report.DETECTOR_ABLATIONS, report.DETECTOR_ABLATED_GAMES):
+        _, command = report.DETECTOR_ABLATIONS[part]
+        jobs.append(detector(f"det-{game.lower()}-without-{part}", game, command))
+    return [*detectors(), jobs]
 
 
 def extractions() -> Stages:
