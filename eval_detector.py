@@ -146,10 +146,13 @@ def on_moving_objects(frames: list[Frame]) -> list[Frame]:
             places[name][corner(box)] += 1
     still = [name for name in places if len(places[name]) <= STILL_PLACES * most[name]]
 
+    def moves(name: str, box: np.ndarray) -> bool:
+        always_here = places[name][corner(box)] == len(frames)
+        return name not in still and not always_here
+
     kept = []
     for frame in frames:
-        fixed = [places[name][corner(box)] == len(frames) for name, box in zip(frame.true_classes, frame.true_boxes)]
-        true = ~np.isin(frame.true_classes, still) & ~np.array(fixed, bool)
+        true = np.array(list(map(moves, frame.true_classes, frame.true_boxes)), bool)
         seen = ~np.isin(frame.classes, still)
         predictions = frame.boxes[seen], frame.classes[seen], frame.confidence[seen]
         kept.append(Frame(*predictions, frame.true_boxes[true], frame.true_classes[true]))

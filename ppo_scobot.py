@@ -4,13 +4,13 @@
 
 Scores about 20 out of 21, in minutes. Needs relations.py and tracker.py.
 
-Departures from the paper: the features (see relations.py); the optimiser, the training rewards and the other settings,
-of which `--paper` restores the paper's; and, with `--paper` too, an episode is a whole game, not one life, and
-the last network is kept, not the best.
+Departures from the paper: the features (see relations.py), the settings, and the four additions under "Our additions".
+`--paper` restores all of these.
 """
 
 import argparse
 import contextlib
+import copy
 import gc
 import io
 import json
@@ -41,7 +41,7 @@ from relations import Focus, Policy, VectorEnv
 
 @dataclass(init=False)
 class Args:
-    """Train a SCoBot with PPO. --paper, --game Boxing and --resume change the defaults: add --help to see them."""
+    """Train a SCoBot with PPO. --paper and --resume change the defaults: add --help to see them."""
 
     game: str = "Pong"
     """the Atari game, such as Pong or ALE/Pong-v5"""
@@ -71,11 +71,11 @@ class Args:
     modification: str | None = None
     """a change to the game, such as Pong's lazy_enemy"""
 
-    total_timesteps: int = 3_000_000
+    total_timesteps: int = 2_000_000
     """agent steps, of four frames each"""
     hidden_layers: int = 2
     """ReLU layers of 64 units in the actor: 1 or 2"""
-    critic_width: int = 128
+    critic_width: int = 64
     """units in each of the critic's layers"""
     num_envs: int = 64
     """games played side by side"""
@@ -100,14 +100,16 @@ class Args:
     anneal_entropy: bool = True
     """let the entropy bonus fall linearly to 0"""
     norm_reward: bool = True
-    """divide rewards by the spread of discounted returns, so that one setting suits every game"""
-    clip_reward: bool = False
-    """learn from the sign of each reward, not its size"""
-    loss_aversion: float = 5.0
-    """by the end of training, a negative reward counts this many times over"""
+    """learn from the square root of each reward, standardised, so that one setting suits every game"""
+    persistence: float = 0.9
+    """the chance, early on, that a game keeps its exploration noise for another step"""
+    factored: bool = True
+    """score an action as the sum of its parts: sideways, up or down, and the button"""
     soap: bool = True
     """optimise with SOAP, which needs fewer steps than Adam"""
 
+    eval_every: int = 0
+    """steps between greedy trials, of which the best network is kept; 0 keeps the last"""
     eval_episodes: int = 30
     """whole games played greedily at the end; 0 skips them"""
     num_states: int = 50_000
@@ -120,8 +122,6 @@ class Args:
             preset = saved_settings(given.get("out"))
         elif given.get("paper"):
             preset = PAPER
-        elif relations.game_name(given.get("game", "Pong")) == "Boxing":
-            preset = BOXING
         for name, value in (preset | given).items():
             getattr(Args, name)  # a misspelt name fails here
             if name in ("focus", "detector", "out") and value:
@@ -131,7 +131,6 @@ class Args:
 
 PAPER: dict[str, Any] = dict(
     total_timesteps=10_000_000,
-    critic_width=64,
     num_envs=8,
     num_steps=2048,
     minibatch_size=256,
@@ -143,23 +142,17 @@ PAPER: dict[str, Any] = dict(
     ent_coef=0.01,
     anneal_entropy=False,
     norm_reward=False,
-    loss_aversion=1.0,
+    persistence=0.0,
+    factored=False,
     soap=False,
-)
-BOXING: dict[str, Any] = dict(
-    total_timesteps=1_500_000,
-    num_steps=32,
-    minibatch_size=512,
-    gamma=0.98,  # a punch pays at once, so the horizon can be short
-    gae_lambda=0.8,
-    ent_coef=0.04,  # 18 actions take more exploring
-    clip_reward=True,  # close punches pay double, but get hit back
+    eval_every=400_000,
 )
 ACTOR_WIDTH = 64
 FEATURE_CLIP = 10.0  # standardised features stay within this many standard deviations
 MAX_GRAD_NORM = 0.5
 MAX_BATCH = 2**20  # steps, all held in memory
 SAVE_SECONDS = 10
+TRIAL_GAMES, TRIAL_SEEDS = 8, 2**33  # added to the seed, so that no trial plays a game of the final score
 LIBRARIES = ("ale-py", "gymnasium", "numpy", "ocatari", "onnxruntime", "torch")
 
 Array = np.ndarray
@@ -212,20 +205,27 @@ class Moments(nn.Module):
 
 
 class Agent(nn.Module):
-    def __init__(self, features: int, actions: int, args: Args) -> None:
+    def __init__(self, features: int, actions: list[str], args: Args) -> None:
         super().__init__()
+        parts = action_parts(actions) if args.factored else torch.eye(len(actions))
+        self.parts = nn.Buffer(parts, persistent=False)  # [parts, actions]
         self.normaliser = Moments(features)
-        self.return_moments = Moments(1)
-        self.actor = mlp(features, ACTOR_WIDTH, args.hidden_layers, actions, 0.01)  # starts out choosing uniformly
-        self.critic = mlp(features, args.critic_width, args.hidden_layers, 1, 1.0)
+        self.reward_moments = Moments(1)
+        self.actor = mlp(features, ACTOR_WIDTH, args.hidden_layers, len(parts), 0.01)  # starts out choosing uniformly
+        self.critic = mlp(features, args.critic_width, args.hidden_layers, 1, 0.01 if args.norm_reward else 1.0)
 
-    @torch.inference_mode()
-    def logits(self, features: Array) -> Array:
-        obs = self.normaliser(torch.from_numpy(features))
-        return self.actor(obs).numpy()
+    def logits(self, obs: Tensor) -> Tensor:
+        """From standardised features [..., features] to [..., actions]."""
+        return self.actor(obs) @ self.parts
 
-    def greedy(self, features: Array) -> Array:
-        return self.logits(features).argmax(-1)
+    def policy(self) -> Saved:
+        """A copy of what it takes to play, with an output for each action."""
+        actor = copy.deepcopy(self.actor)
+        last = actor[-1]
+        last.weight = nn.Parameter(self.parts.T @ last.weight)
+        last.bias = nn.Parameter(self.parts.T @ last.bias)
+        normaliser = {"mean": self.normaliser.mean.clone(), "std": self.normaliser.std.clone(), "clip": FEATURE_CLIP}
+        return {"actor": actor.state_dict(), "normaliser": normaliser}
 
 
 # ---- PPO (Schulman et al. 2017): play, estimate advantages, update ----
@@ -239,7 +239,13 @@ class Rollout(NamedTuple):
     rewards: Array
     terminated: Array
     truncated: Array
+    life_lost: Array
     next_obs: Array  # from before any reset
+
+    @property
+    def died(self) -> Array:
+        """To the learner, an episode is one life (A.3.2)."""
+        return self.terminated | self.life_lost
 
 
 class Batch(NamedTuple):
@@ -252,27 +258,32 @@ class Batch(NamedTuple):
     returns: Tensor
 
 
-def rollouts(agent: Agent, envs: VectorEnv, obs: Array, num_steps: int, seed: int) -> Iterator[Rollout]:
+def rollouts(
+    agent: Agent, envs: VectorEnv, obs: Array, args: Args, progress: "Progress", seed: int
+) -> Iterator[Rollout]:
     """Play on for ever, and hand over a rollout every `num_steps`."""
     rng = np.random.default_rng(seed)
+    noise = rng.gumbel(size=(args.num_envs, len(envs.focus.actions)))
     while True:
         steps = []
-        for _ in range(num_steps):
-            logits = agent.logits(obs)
-            actions = (logits + rng.gumbel(size=logits.shape)).argmax(-1)  # a sample of softmax(logits)
+        for _ in range(args.num_steps):
+            with torch.inference_mode():
+                logits = agent.logits(agent.normaliser(torch.from_numpy(obs))).numpy()
+            noise = next_noise(noise, args.persistence, progress.remaining, rng)
+            actions = (logits + noise).argmax(-1)  # with Gumbel noise, this is a sample of softmax(logits)
             next_obs, rewards, terminated, truncated, info = envs.step(actions)
-            steps.append((obs, actions, rewards, terminated, truncated, info["final_obs"]))
+            steps.append((obs, actions, rewards, terminated, truncated, info["life_lost"], info["final_obs"]))
             obs = next_obs
         yield Rollout(*map(np.stack, zip(*steps, strict=True)))
 
 
 def gae(rollout: Rollout, values: Array, next_values: Array, gamma: float, gae_lambda: float) -> Array:
     """Generalised advantage estimates [steps, envs] (Eq. 11 and 12)."""
-    # A game that is over has no future. One cut off by the time limit has, and the critic estimates it.
-    next_values = np.where(rollout.terminated, 0, next_values)
+    # A life that is over has no future. One cut off by the time limit has, and the critic estimates it.
+    next_values = np.where(rollout.died, 0, next_values)
     deltas = rollout.rewards + gamma * next_values - values
-    ended = rollout.terminated | rollout.truncated
-    decay = np.where(ended, 0, gamma * gae_lambda)  # no credit crosses into the next game
+    ended = rollout.died | rollout.truncated
+    decay = np.where(ended, 0, gamma * gae_lambda)  # no credit crosses into the next life
     advantages = deltas.copy()
     for t in reversed(range(len(deltas) - 1)):
         advantages[t] += decay[t] * advantages[t + 1]
@@ -281,10 +292,12 @@ def gae(rollout: Rollout, values: Array, next_values: Array, gamma: float, gae_l
 
 @torch.no_grad()
 def make_batch(agent: Agent, rollout: Rollout, args: Args) -> Batch:
+    if args.norm_reward:
+        rollout = rollout._replace(rewards=standardised_rewards(rollout, agent.reward_moments, args.gamma))
     obs = torch.from_numpy(rollout.obs)
     next_obs = torch.from_numpy(rollout.next_obs)
     actions = torch.from_numpy(rollout.actions)
-    logprobs = agent.actor(agent.normaliser(obs)).log_softmax(-1)
+    logprobs = agent.logits(agent.normaliser(obs)).log_softmax(-1)
     logprobs = logprobs.gather(-1, actions[..., None])
     agent.normaliser.update(obs)  # only now: the log-probabilities must come from what the actor saw
 
@@ -309,7 +322,7 @@ def clipped_loss(ratio: Tensor, advantages: Tensor, clip_coef: float) -> Tensor:
 
 
 def update(agent: Agent, optimizer: Optimizer, batch: Batch, args: Args, remaining: float) -> Metrics:
-    """A few passes over one batch. `remaining` falls from 1 to 0 over the run. Returns the mean of each metric."""
+    """A few passes over one batch. Returns the mean of each metric."""
     optimizer.param_groups[0]["lr"] = args.learning_rate * remaining
     clip_coef = args.clip_coef * remaining if args.anneal_clip else args.clip_coef
     ent_coef = args.ent_coef * remaining if args.anneal_entropy else args.ent_coef
@@ -319,7 +332,7 @@ def update(agent: Agent, optimizer: Optimizer, batch: Batch, args: Args, remaini
     for _ in range(args.update_epochs):
         for rows in torch.randperm(batch_size).tensor_split(batch_size // args.minibatch_size):
             obs, actions, old_logprobs, advantages, returns = (field.index_select(0, rows) for field in batch)
-            logprobs = agent.actor(obs).log_softmax(-1)  # [minibatch, actions]
+            logprobs = agent.logits(obs).log_softmax(-1)  # [minibatch, actions]
             log_ratio = logprobs.gather(1, actions[:, None]).squeeze(1) - old_logprobs
             ratio = log_ratio.exp()
             advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
@@ -347,16 +360,15 @@ def update(agent: Agent, optimizer: Optimizer, batch: Batch, args: Args, remaini
     return {name: float(np.mean(values)) for name, values in metrics.items()}
 
 
-def train(args: Args, focus: Focus, out: Path, resumed: Saved) -> tuple[Agent, "Progress"]:
+def train(args: Args, focus: Focus, out: Path, resumed: Saved) -> "Progress":
     steps = resumed.get("steps", 0)
     seed = int(np.random.SeedSequence([args.seed, steps]).generate_state(1)[0])  # a resumed run plays new games
     torch.manual_seed(seed)
-    agent = Agent(len(focus.features), len(focus.actions), args)
+    agent = Agent(len(focus.features), focus.actions, args)
     if args.soap:
         optimizer: Optimizer = Soap(agent.parameters())
     else:
         optimizer = torch.optim.Adam(agent.parameters(), eps=1e-5, fused=True)
-    discounted = np.zeros(args.num_envs)  # each game's discounted return so far
 
     with (
         contextlib.closing(VectorEnv(focus, args.num_envs, args.workers)) as envs,
@@ -368,41 +380,66 @@ def train(args: Args, focus: Focus, out: Path, resumed: Saved) -> tuple[Agent, "
             optimizer.load_state_dict(resumed["optimizer"])
         else:
             agent.normaliser.update(torch.from_numpy(obs))
-        playing = rollouts(agent, envs, obs, args.num_steps, seed)
+        playing = rollouts(agent, envs, obs, args, progress, seed)
         saved_at = time.perf_counter()
         try:
             while progress.steps + args.num_envs * args.num_steps <= args.total_timesteps:
                 rollout = next(playing)
-                rewards = training_rewards(agent, rollout, discounted, args, progress.steps)
-                batch = make_batch(agent, rollout._replace(rewards=rewards), args)
-                metrics = update(agent, optimizer, batch, args, 1 - progress.steps / args.total_timesteps)
+                batch = make_batch(agent, rollout, args)
+                metrics = update(agent, optimizer, batch, args, progress.remaining)
                 progress.log(rollout, metrics, optimizer.param_groups[0]["lr"])
+                if args.eval_every and progress.steps % args.eval_every < len(batch.obs):
+                    progress.best = keep_best(progress.best, agent.policy(), focus, args)
                 if time.perf_counter() - saved_at > SAVE_SECONDS:
                     save(out, agent, optimizer, focus, args, progress)
                     saved_at = time.perf_counter()
         finally:  # on Ctrl-C too
             save(out, agent, optimizer, focus, args, progress)
-    return agent, progress
+    return progress
 
 
-# ---- Our additions, which --paper turns off ----
+def keep_best(best: Saved, policy: Saved, focus: Focus, args: Args) -> Saved:
+    """Give a policy a trial, and return it with its score if that is the best so far (A.3.2)."""
+    network = relations.Network(policy | {"features": focus.features, "actions": focus.actions})
+    returns = relations.score(focus, network, TRIAL_GAMES, TRIAL_SEEDS + args.seed, args.workers)
+    score = float(np.mean(returns))
+    if best and best["score"] > score:
+        return best
+    return policy | {"score": score}
 
 
-def training_rewards(agent: Agent, rollout: Rollout, discounted: Array, args: Args, steps: int) -> Array:
-    """What the agent learns from: [steps, envs]. Scores are always the game's own rewards."""
-    rewards = np.sign(rollout.rewards) if args.clip_reward else rollout.rewards
-    if args.norm_reward:
-        history = []
-        for reward, ended in zip(rewards, rollout.terminated | rollout.truncated, strict=True):
-            discounted[:] = args.gamma * discounted + reward
-            history.append(discounted.copy())
-            discounted[ended] = 0
-        agent.return_moments.update(torch.from_numpy(np.stack(history)))
+# ---- Our additions, which --paper turns off. docs/results.md measures what each gives. ----
 
-    # A winner's score depends on the points conceded, while a discounted return also pays for winning sooner.
-    aversion = 1 + (args.loss_aversion - 1) * steps / args.total_timesteps
-    rewards = np.where(rewards < 0, aversion * rewards, rewards)
-    return rewards / agent.return_moments.std.item()
+
+def standardised_rewards(rollout: Rollout, moments: Moments, gamma: float) -> Array:
+    """Rewards [steps, envs] whose returns are about N(0, 1) in any game. Scores are always the game's own."""
+    rewards = np.sign(rollout.rewards) * np.sqrt(np.abs(rollout.rewards))  # so that no jackpot drowns the rest
+    moments.update(torch.from_numpy(rewards))
+
+    # Taking the mean off every step changes no policy's worth, if the steps after a death lose it too.
+    steps = np.where(rollout.died, 1 / (1 - gamma), 1)
+    centred = rewards - steps * moments.mean.item()  # reward centring, Naik et al. 2024
+    return_std = moments.std.item() / math.sqrt(1 - gamma**2)
+    return centred / return_std
+
+
+def next_noise(noise: Array, persistence: float, remaining: float, rng: np.random.Generator) -> Array:
+    """Gumbel noise [envs, actions] that lasts for some steps, since fresh noise only dithers on the spot."""
+    chance = persistence * remaining**4  # soon gone, since PPO's ratios assume fresh noise
+    kept = rng.random((len(noise), 1)) < chance
+    return np.where(kept, noise, rng.gumbel(size=noise.shape))
+
+
+def action_parts(actions: list[str]) -> Tensor:
+    """Which parts each action has: [8, actions]. What is learned of UP then carries over to UPFIRE and UPLEFT."""
+    columns = []
+    for action in actions:
+        right, down = relations.direction(action)
+        fire = "FIRE" in action
+        sideways = [right == -1, right == 0, right == 1]
+        vertical = [down == -1, down == 0, down == 1]
+        columns.append([*sideways, *vertical, fire, not fire])
+    return torch.tensor(columns).float().T
 
 
 class Soap(Optimizer):
@@ -463,6 +500,8 @@ class Progress:
         self.steps = resumed.get("steps", 0)
         self.seconds = resumed.get("seconds", 0.0)
         self.curve = resumed.get("curve", [])  # the returns of the games that ended in each rollout
+        self.best = resumed.get("best", {})  # of the policies that have had a trial
+        self.total = args.total_timesteps
         self.start = time.perf_counter() - self.seconds
         self.returns = np.zeros(args.num_envs)
         self.lengths = np.zeros(args.num_envs)
@@ -474,6 +513,11 @@ class Progress:
             unit_scale=True,
             mininterval=1,
         )
+
+    @property
+    def remaining(self) -> float:
+        """Falls from 1 to 0 over the run."""
+        return 1 - self.steps / self.total
 
     def log(self, rollout: Rollout, metrics: Metrics, learning_rate: float) -> None:
         returns = []
@@ -515,8 +559,8 @@ def save(out: Path, agent: Agent, optimizer: Optimizer, focus: Focus, args: Args
         "format": 1,
         **focus.saved_in(out),
         "seed": args.seed,
-        "actor": agent.actor.state_dict(),
-        "normaliser": {"mean": agent.normaliser.mean, "std": agent.normaliser.std, "clip": FEATURE_CLIP},
+        "floor": focus.floor,
+        **(progress.best or agent.policy()),
         "training": {  # only --resume reads this
             "args": json.loads(json.dumps(asdict(args), default=str)),  # as plain data
             "agent": agent.state_dict(),
@@ -524,6 +568,7 @@ def save(out: Path, agent: Agent, optimizer: Optimizer, focus: Focus, args: Args
             "steps": progress.steps,
             "seconds": progress.seconds,
             "curve": progress.curve,
+            "best": progress.best,
         },
     }
     file = io.BytesIO()
@@ -538,7 +583,18 @@ def load(path: Path) -> Saved:
         raise ValueError(f"{path}: {error}") from None
     if "training" not in checkpoint:
         raise ValueError(f"{path} holds only the actor, so it can play but not resume")
+    if "factored" not in checkpoint["training"]["args"]:
+        migrate(checkpoint["training"])
     return checkpoint
+
+
+def migrate(training: Saved) -> None:
+    """The first checkpoints have an output for each action, and the moments of returns in place of rewards'."""
+    settings = {name: value for name, value in training["args"].items() if hasattr(Args, name)}
+    training["args"] = settings | {"factored": False, "persistence": 0.0}
+    for name, fresh in Moments(1).state_dict().items():
+        del training["agent"][f"return_moments.{name}"]
+        training["agent"][f"reward_moments.{name}"] = fresh
 
 
 def saved_settings(out: Path | None) -> dict[str, Any]:
@@ -546,7 +602,6 @@ def saved_settings(out: Path | None) -> dict[str, Any]:
         raise ValueError("--resume needs --out, the folder of the run to continue")
     checkpoint = load(Path(out, "agent.pt"))
     settings = checkpoint["training"]["args"]
-    settings.setdefault("clip_reward", settings["norm_reward"])  # files without it had one setting for both
     settings["detector"] = Focus.read_from(Path(out), checkpoint).detector  # from wherever the run is now
     settings["workers"] = None  # this may be another machine
     return settings
@@ -600,11 +655,12 @@ def check(args: Args) -> None:
         "hidden_layers": (1, 16),
         "critic_width": (1, 4096),
         "learning_rate": (1e-12, 1),
-        "gamma": (0, 1),
+        "gamma": (0, 0.9999 if args.norm_reward else 1),
         "gae_lambda": (0, 1),
         "clip_coef": (0, 1000),
         "ent_coef": (0, 1000),
-        "loss_aversion": (0, 1000),
+        "persistence": (0, 1),
+        "eval_every": (0, 10**12),
         "seed": (0, 2**63),
         "workers": (0, 1024),
         "eval_episodes": (0, relations.MAX_ENVS),
@@ -627,7 +683,7 @@ def check(args: Args) -> None:
 def resumed_focus(args: Args, out: Path) -> Focus:
     """The focus of the run in `out`. Its detector may have moved, but it must be the same one."""
     saved = Args(resume=True, out=out)
-    for name in "pruned", "focus", "paper", "hidden_layers", "critic_width", "soap":
+    for name in "pruned", "focus", "paper", "hidden_layers", "critic_width", "factored", "soap":
         if getattr(args, name) != getattr(saved, name):
             raise ValueError(f"{out} was trained with {name} = {getattr(saved, name)}, which cannot change")
     if args.detector and not saved.detector:
@@ -675,11 +731,12 @@ def main(args: Args) -> None:
             (out / outdated).unlink(missing_ok=True)
         print(f"{focus.game}: {len(focus.features)} features, {len(focus.actions)} actions. Writing to {out}")
 
-        agent, progress = train(args, focus, out, resumed)
+        progress = train(args, focus, out, resumed)
         print(f"Trained for {progress.steps:,} steps in {progress.seconds:.0f} s.")
-        returns = relations.score(focus, agent.greedy, args.eval_episodes, args.seed, args.workers)
+        policy = relations.Network(load(out / "agent.pt"))
+        returns = relations.score(focus, policy, args.eval_episodes, args.seed, args.workers)
         if args.num_states:
-            write_file(out / "states.npz", collect_states(agent.greedy, focus, args))
+            write_file(out / "states.npz", collect_states(policy, focus, args))
         figures = {"steps": progress.steps, "train_seconds": progress.seconds, "curve": progress.curve}
         save_results(out, args, **returns.figures(), **figures)
     if returns:
@@ -690,7 +747,6 @@ def main(args: Args) -> None:
 def parse_args() -> Args:
     """First the flags that choose a preset, and then all of them, with its values as the defaults."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
-    parser.add_argument("--game")
     parser.add_argument("--out")
     parser.add_argument("--paper", action=argparse.BooleanOptionalAction)
     parser.add_argument("--resume", action=argparse.BooleanOptionalAction)

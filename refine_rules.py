@@ -39,7 +39,7 @@ from tqdm import tqdm
 
 import relations
 import rules
-from relations import Focus, Network, Returns, VectorEnv
+from relations import Focus, Network, Returns, VectorEnv, class_of
 from rules import NO, NOOP, YES, Condition, Lists, Rule, RuleFile, RuleList, Term
 
 
@@ -164,10 +164,6 @@ def vocabulary(objects: list[str]) -> list[Word]:
             if "ball" in other.lower():  # of anything else, "where it will bounce to" explains nothing
                 words.append(Word(f"bounce_d{axis}({player},{other})", AIM, other, axis))
     return words
-
-
-def class_of(name: str) -> str:
-    return name.rstrip("0123456789")
 
 
 # ---- Mutations. Each takes the rules of one list, and the control that they work. ----

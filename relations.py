@@ -9,8 +9,7 @@
 Needs tracker.py. Loading a rule file also takes rules.py.
 
 Departures from the paper: the trajectory is bounded; velocity points forwards; a colour's index is that of the
-nearest CSS colour in RGB. Unless `paper` is set, we add recent actions and rewards, presence, the sign of each
-velocity and a trajectory that bounces off the walls, and leave out colours and features that repeat others.
+nearest CSS colour in RGB. Unless `paper` is set, the features are the game as the player sees it: see default_features.
 """
 
 import contextlib
@@ -78,7 +77,8 @@ class Args:
 
 WIDTH, HEIGHT = 160, 210  # of the screen
 MEMORY = 5  # steps of actions and rewards that relations can look back on
-MOST_OF_A_CLASS, MOST_OBJECTS = 4, 24  # in the default features of a crowded game
+MOST_OF_A_CLASS, MOST_OBJECTS = 2, 24  # in the default features of a crowded game
+PROBE_STEPS = 1000  # of random play, which show what is constant
 MAX_FEATURES = 10_000
 MAX_ENVS = 4096
 STALL_STEPS = 3000  # a game with no reward for this long has stalled, as when a server never serves
@@ -271,8 +271,8 @@ def heading(s: Scene, a: Objects) -> np.ndarray:
 # To add a relation, add a line. It joins the default features.
 OUR_RELATIONS: dict[str, Relation] = {
     # Sticky actions repeat the previous action, which makes it part of the state.
-    "joy_x": lambda s: s.joy_x[0],
-    "joy_y": lambda s: s.joy_y[0],
+    "push_x": lambda s: s.push_x[0],
+    "push_y": lambda s: s.push_y[0],
     "joy_fire": lambda s: s.fire[0],
     # No box shows how far a punch has got, or that a boxer is stunned. What happened a few steps ago does.
     "fire_2_ago": lambda s: s.fire[1],
@@ -283,31 +283,27 @@ OUR_RELATIONS: dict[str, Relation] = {
     "reward_3_ago": lambda s: np.sign(s.reward[2]),
     "reward_4_ago": lambda s: np.sign(s.reward[3]),
     "reward_5_ago": lambda s: np.sign(s.reward[4]),
+    # What a player sees at a glance, and a plain rule cannot compute.
     "present": lambda s, a: a.present,
-    "sign_vx": lambda s, a: sign(a.vx),
-    "sign_vy": lambda s, a: sign(a.vy),
-    "bounce_dy": bounce_dy,
-    "meet_in": meet_in,
-}
-# What a plain rule needs, since it cannot compute it. Rules and focus files may name these.
-RULE_RELATIONS: dict[str, Relation] = {
-    "push_x": lambda s: s.push_x[0],
-    "push_y": lambda s: s.push_y[0],
     "width": lambda s, a: a.width,
     "height": lambda s, a: a.height,
     "heading": heading,
     "abs_dx": lambda s, a, b: np.abs(b.x - a.x),
     "abs_dy": lambda s, a, b: np.abs(b.y - a.y),
     "bounce_dx": bounce_dx,
+    "bounce_dy": bounce_dy,
     "gap_dx": lambda s, a, b, c: (b.x + c.x) / 2 - a.x,  # from a to the middle of the gap between b and c
     "gap_dy": lambda s, a, b, c: (b.y + c.y) / 2 - a.y,
 }
+# These are in no default set. Rules, focus files and saved policies may name them.
+RULE_RELATIONS: dict[str, Relation] = {
+    "joy_x": lambda s: s.joy_x[0],
+    "joy_y": lambda s: s.joy_y[0],
+    "sign_vx": lambda s, a: sign(a.vx),
+    "sign_vy": lambda s, a: sign(a.vy),
+    "meet_in": meet_in,
+}
 RELATIONS = PAPER_RELATIONS | OUR_RELATIONS | RULE_RELATIONS
-REDUNDANT = ("now_x", "now_y", "prev_x", "prev_y", "red", "green", "blue", "colour")  # left out, except by `paper`
-OF_THE_PAST = "push_x push_y joy_fire fire_2_ago fire_3_ago fire_4_ago reward_1_ago reward_2_ago reward_3_ago reward_4_ago reward_5_ago".split()
-OF_THE_PLAYER = "x y heading"
-OF_EACH = "present vx vy width height"
-FROM_THE_PLAYER = "dx dy abs_dx abs_dy bounce_dx bounce_dy"
 YES_NO = ("present", "joy_fire", "fire_2_ago", "fire_3_ago", "fire_4_ago")
 
 
@@ -372,6 +368,7 @@ class Focus:
     detector: Path | None = None
     fingerprint: str | None = None  # of the detector and classifier, which must still have it
     variant: Variant = UNCHANGED
+    floor: int | None = None  # the y at which things bounce, if it is not the screen's last row
     hidden: tuple[str, ...] = ()  # objects or classes to treat as absent; this alone is not recorded
 
     def changed(self, **changes: Any) -> "Focus":
@@ -419,8 +416,8 @@ def relative_path(path: Path, folder: Path) -> str:
         return path.resolve().as_posix()
 
 
-def expand(relations: Sequence[str], objects: Names, known: Names, every_pair: bool = True) -> Names:
-    """Feature names, each once. A bare relation is applied to all of `objects`, or else only from the first."""
+def expand(relations: Sequence[str], objects: Names, known: Names) -> Names:
+    """Feature names, each once. A bare relation is applied to all of `objects`."""
     features = []
     for text in relations:
         relation, arguments = parse(text, known, bare=True)
@@ -432,8 +429,7 @@ def expand(relations: Sequence[str], objects: Names, known: Names, every_pair: b
         if math.perm(len(objects), arity(relation)) > MAX_FEATURES:
             raise ValueError(f"{relation} of {len(objects)} objects gives over {MAX_FEATURES} features; choose fewer")
         for chosen in itertools.permutations(objects, arity(relation)):
-            if every_pair or len(chosen) < 2 or chosen[0] == objects[0]:
-                features.append(spell(relation, chosen))
+            features.append(spell(relation, chosen))
     return list(dict.fromkeys(features))
 
 
@@ -451,31 +447,35 @@ def class_of(name: str) -> str:
 
 
 def default_features(objects: Names) -> Names:
-    """The game as the player, who is first, sees it."""
+    """The game as the player, who is first, sees it. Each offset is from the player, and so has only one name."""
     player, *others = objects
-    features = [*OF_THE_PAST, *applied(OF_THE_PLAYER, player), *applied(OF_EACH, *objects)]
-    features += applied(FROM_THE_PLAYER, *(f"{player},{other}" for other in others))
-    for _, members in itertools.groupby(others, class_of):
-        first, *rest = members
-        if rest:
-            features += applied("gap_dx gap_dy", f"{player},{first},{rest[0]}")
+    pairs = [(player, other) for other in others]
+    gaps = [(player, a, b) for a, b in itertools.pairwise(others) if class_of(a) == class_of(b)]
+    by_arity: list[Sequence[Sequence[str]]] = [[()], [(name,) for name in objects], pairs, gaps]
+
+    features = []
+    for relation in "x", "y", "vx", "vy", "dx", "dy", *OUR_RELATIONS:
+        choices = [(player,)] if relation in ("x", "y", "heading") else by_arity[arity(relation)]
+        features += [spell(relation, arguments) for arguments in choices]
     return features
 
 
 def without_constants(focus: Focus) -> Names:
-    """The features that vary in random play, and those of objects that it does not meet. A class counts as one."""
-    history = dict(zip(focus.features, random_play(Env(focus), 1000, seed=0).T, strict=True))
+    """Leave out the features that keep one value in random play. The members of a class are judged together."""
+    env = Env(focus)
+    columns = random_play(env, PROBE_STEPS, seed=0).T
+    history = dict(zip(focus.features, columns, strict=True))
     values = defaultdict(set)
     for feature, column in history.items():
-        relation, *arguments = re.findall(r"[^(),]+", feature)
-        seen = np.ones(len(column), bool)
+        relation, arguments = parse(feature, env.batch.names)
+        telling = np.ones(len(column), bool)  # the steps in which all of its objects are there
         for name in arguments:
-            seen &= history[f"present({name})"] > 0
-        if relation == "present" and seen.any():
-            seen[:] = True
-        if arguments or relation.startswith("push"):
-            values[class_of(feature)].update(column[seen].tolist())
-    return [feature for feature in focus.features if len(values[class_of(feature)]) != 1]
+            telling &= history[f"present({name})"] > 0
+        if relation == "present" and telling.any():
+            telling[:] = True
+        if not relation.startswith("reward"):  # random play may never score
+            values[class_of(feature)].update(column[telling].tolist())
+    return [feature for feature in focus.features if len(values[class_of(feature)]) != 1]  # with 0, it was never met
 
 
 def read_focus_file(path: Path, known: list[str]) -> Selection:
@@ -586,7 +586,7 @@ class FeatureGames:
             controls.append([joy_x, joy_y, push_x, push_y, "FIRE" in name])
         self.controls = np.array(controls, float).T  # [5, actions]
         self.past = np.zeros((len(self.controls) + 1, MEMORY, count, 1))  # the controls and the reward, as in Scene
-        walls = WALLS.get(focus.game, (0, HEIGHT))
+        walls = WALLS.get(focus.game, (0, focus.floor or tracker.screen_height(focus.game)))
         headings = HEADINGS.get(focus.game, (0, 0)) if self.games.source.oriented else (0, 0)
         self.scene = Scene(walls, headings, *self.past)
 
@@ -913,6 +913,8 @@ def load_policy(
         if not (game or saved.get("game")):
             raise ValueError("it does not record its game, so give --game")
         focus = Focus.read_from(path.parent, {"game": game} | saved).changed(**changes)
+        if not is_rules:
+            focus.floor = saved.get("floor", HEIGHT)  # the first networks learned with this in every game
         if game and game_name(game) != focus.game:
             raise ValueError(f"it plays {focus.game}, not {game}")
         if detector:

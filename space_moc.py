@@ -30,6 +30,7 @@ import os
 import shlex
 import signal
 import sys
+import tempfile
 import threading
 import time
 import warnings
@@ -41,6 +42,7 @@ from dataclasses import asdict, dataclass
 from difflib import get_close_matches
 from importlib.metadata import version
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # torch's exporter may import ONNX Runtime, which reports to Microsoft
@@ -112,6 +114,8 @@ class Args:
     """pixels of each frame on which the likelihood is estimated"""
     scale_prior_std: float = 1.0
     """the spread of the prior on a box's size"""
+    quantise: bool = True
+    """export the image encoder in 8-bit integers, which detect faster"""
 
     def __init__(self, **given: Any) -> None:
         """A preset or a resumed run changes the defaults, and whatever is given still wins."""
@@ -139,6 +143,7 @@ PAPER: dict[str, Any] = {
     "glimpses": 16 * 16,
     "pixels": 128 * 128,
     "scale_prior_std": 0.1,
+    "quantise": False,
 }
 
 
@@ -1148,6 +1153,7 @@ def pictures(detector: Detector, frames: Tensor, glimpses: int) -> Tensor:
 # ---- Files ----
 
 FORMAT = 1
+CALIBRATION_FRAMES = 256
 LIBRARIES = ("ale-py", "gymnasium", "numpy", "onnx", "torch")
 
 
@@ -1221,7 +1227,8 @@ def saved_settings(out: Path | None) -> dict[str, Any]:
     return settings
 
 
-def export(detector: Detector, path: Path, blended: bool = False) -> None:
+def export(detector: Detector, blended: bool) -> bytes:
+    """The contents of detector.onnx."""
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     example = torch.zeros(2, HEIGHT, WIDTH, 3, dtype=torch.uint8)
     with warnings.catch_warnings(action="ignore"):
@@ -1240,7 +1247,31 @@ def export(detector: Detector, path: Path, blended: bool = False) -> None:
     program.model.metadata_props["blended"] = json.dumps(blended)
     if detector.game:
         program.model.metadata_props["game"] = detector.game
-    write_file(path, program.model_proto.SerializeToString())
+    return program.model_proto.SerializeToString()
+
+
+def quantise(model: bytes, layers: int, frames: np.ndarray) -> bytes:
+    """The model with its image encoder in 8-bit integers. Some of the frames show what range each layer needs."""
+    import onnx
+    from onnxruntime import quantization
+
+    logging.getLogger().setLevel(logging.ERROR)  # or it advises a step that the exporter has taken
+    graph = onnx.load_from_string(model)
+    names = [node.name for node in graph.graph.node if node.op_type in ("Conv", "Relu")]
+    spaced = np.linspace(0, len(frames) - 1, CALIBRATION_FRAMES).astype(int)
+    batches = ({"frames": frame[None]} for frame in frames[spaced, 0])
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "detector.onnx")
+        quantization.quantize_static(
+            graph,
+            path,
+            SimpleNamespace(get_next=lambda: next(batches, None)),
+            nodes_to_quantize=names[2 : 2 * layers],  # the first layer would be slower
+            activation_type=quantization.QuantType.QUInt8,
+            per_channel=True,
+            reduce_range=True,  # or sums overflow on processors without VNNI
+        )
+        return path.read_bytes()
 
 
 # ---- The run ----
@@ -1365,7 +1396,10 @@ def main(args: Args) -> None:
             (out / "results.json").unlink(missing_ok=True)  # it is about to be out of date
         clips = clips or collect(str(args.game), args.sequences, args.seed)
         detector, logs = train(args, clips.frames, out, checkpoint)
-        export(detector, out / "detector.onnx", clips.blended)
+        exported = export(detector, clips.blended)
+        if args.quantise:
+            exported = quantise(exported, len(detector.model.architecture.image_encoder), clips.frames)
+        write_file(out / "detector.onnx", exported)
         seconds = time.perf_counter() - start
         save_results(out, args, train_seconds=seconds, last_batch=logs)
 

@@ -329,6 +329,12 @@ def legal_actions(game: str) -> tuple[str, ...]:
     return tuple(action.name for action in actions)
 
 
+@cache
+def screen_height(game: str) -> int:
+    rows, _ = make_emulator(game, 0).getScreenDims()
+    return rows
+
+
 def act(ale: ale_py.ALEInterface, action: ale_py.Action, modification: Modification | None) -> int:
     """Play one agent step, and return its reward."""
     if modification is None:
@@ -919,7 +925,7 @@ class TrackedGames:
 
 
 def record_frames(
-    game: str, ale: ale_py.ALEInterface, advance: Callable[[], bool], sequences: int, length: int, gap: int = SEQUENCE_GAP
+    game: str, ale: ale_py.ALEInterface, advance: Callable[[], bool], sequences: int, length: int
 ) -> dict[str, Any]:
     """The contents of a frames.npz. `advance` plays one step on `ale`, and says whether a new game began."""
     try:
@@ -931,12 +937,12 @@ def record_frames(
     frames = np.zeros((sequences, length, *SCREEN), np.uint8)
     truths: dict[tuple[int, int], Detections] = {}
     for sequence in trange(sequences, desc="sequences"):
-        position = -gap
+        position = -SEQUENCE_GAP
         while position < length:
             new_game = advance()
             truth = ram.detect({0: ale}, new_game) if ram else None  # at every step: some decoders follow objects
             if new_game:  # a sequence stays within one game
-                position = -gap
+                position = -SEQUENCE_GAP
                 continue
             if position >= 0:
                 frames[sequence, position] = ale.getScreenRGB()[: SCREEN[0]]

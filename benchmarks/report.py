@@ -42,6 +42,17 @@ PUBLISHED = {
     "Kangaroo": (4140, 3035),
     "Seaquest": (692, 42055),
 }
+PPO_ABLATIONS = {  # the change, its command, and games in which it can make a difference
+    "none": ("none", "ppo_scobot.py", "Pong Boxing Freeway Tennis Asterix Seaquest Skiing"),
+    "adam": ("Adam for SOAP", "ppo_scobot.py --no-soap", "Pong Boxing Asterix Seaquest"),
+    "persistence": ("fresh noise at every step", "ppo_scobot.py --persistence 0", "Pong Freeway Asterix Seaquest"),
+    "factored": ("an output for each action", "ppo_scobot.py --no-factored", "Pong Boxing Asterix Seaquest"),
+    "history": ("no history features", "benchmarks/ppo_ablations.py history", "Pong Boxing Asterix Seaquest"),
+    "raw": ("raw rewards", "ppo_scobot.py --no-norm-reward", "Pong Boxing Asterix Skiing"),
+    "linear": ("no square root", "benchmarks/ppo_ablations.py linear", "Boxing Asterix Seaquest Skiing"),
+    "sign": ("the sign for the square root", "benchmarks/ppo_ablations.py sign", "Boxing Asterix Seaquest Skiing"),
+    "aversion": ("loss aversion added", "benchmarks/ppo_ablations.py aversion", "Pong Boxing Tennis Skiing"),
+}
 ABLATIONS = {
     "nothing": "nothing",
     "race": "the race: every child plays to the end",
@@ -51,6 +62,7 @@ ABLATIONS = {
 }
 ABLATED_GAMES = ("Bowling", "Skiing")
 DETECTOR_ABLATIONS = {  # what is left out, and the command
+    "nothing": ("nothing", "space_moc.py"),
     "elbo": ("the ELBO", "benchmarks/detector_ablations.py elbo"),
     "continuity": ("continuity", "benchmarks/detector_ablations.py continuity"),
     "moc": ("motion and continuity: plain SPACE", "space_moc.py --no-moc"),
@@ -62,6 +74,7 @@ DETECTOR_ABLATIONS = {  # what is left out, and the command
     "merging": ("merging duplicates", "benchmarks/detector_ablations.py merging"),
     "colours": ("splitting motion by colour", "benchmarks/detector_ablations.py colours"),
     "resting": ("objects at rest", "benchmarks/detector_ablations.py resting"),
+    "integers": ("8-bit integers", "space_moc.py --no-quantise"),
 }
 DETECTOR_ABLATED_GAMES = ("Tennis", "Bowling")
 SHIPPED_SEEDS = {"Boxing": 3, "Bowling": 2, "Tennis": 2}  # the seed of the rules in pretrained/, where it is not 1

@@ -61,6 +61,19 @@ def teachers() -> list[Job]:
     return jobs
 
 
+def game_flags(game: str) -> str:
+    return "--game Pong --pruned" if game == "Pong" else f"--game {game}"
+
+
+def ppo_ablations() -> Stages:
+    jobs = []
+    for change, (_, script, games) in report.PPO_ABLATIONS.items():
+        for game in games.split():
+            command = f"{script} {game_flags(game)} --total-timesteps 400000 --eval-episodes 10 --num-states 0"
+            jobs.append([(f"ppo-{change}-{game.lower()}", command)])
+    return [jobs]
+
+
 def eclaire(name: str, agent: str, kinds: tuple[str, ...]) -> Job:
     plays = [(f"{name}-{kind}", f"play.py --policy @{name}/{kind}.json") for kind in kinds]
     return [(name, f"eclaire.py --network @{agent}/agent.pt"), *plays]
@@ -104,8 +117,8 @@ def detector_ablations() -> Stages:
     jobs = []
     for part, game in itertools.product(report.DETECTOR_ABLATIONS, report.DETECTOR_ABLATED_GAMES):
         _, command = report.DETECTOR_ABLATIONS[part]
-        jobs.append(detector(f"det-{game.lower()}-without-{part}", game, command))
-    return [*detectors(), jobs]
+        jobs.append(detector(f"det-{game.lower()}-without-{part}", game, f"{command} --steps 2000"))
+    return [clips(), jobs]
 
 
 def extractions() -> Stages:

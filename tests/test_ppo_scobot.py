@@ -28,12 +28,10 @@ def resume(out, **changes):
     ppo.main(ppo.Args(resume=True, out=out, workers=1, **changes))
 
 
-def rollout(rewards, terminated=None, truncated=None):
+def rollout(rewards, terminated=False, truncated=False, life_lost=False):
     rewards = np.array(rewards, float)
-    never = np.zeros(rewards.shape)
-    return ppo.Rollout(
-        None, None, rewards, np.array(terminated or never, bool), np.array(truncated or never, bool), None
-    )
+    endings = (np.broadcast_to(np.array(flags, bool), rewards.shape) for flags in (terminated, truncated, life_lost))
+    return ppo.Rollout(None, None, rewards, *endings, None)
 
 
 # ---- The mathematics ----
@@ -48,6 +46,17 @@ def test_gae_by_hand():
     assert advantages.tolist() == [[1.5 + 0.25 * 1, 0, 1.5], [1, 1, 1]]
 
 
+def test_a_lost_life_ends_the_learners_episode_and_not_the_logged_game(tmp_path):
+    played = rollout([[1], [2]], life_lost=[[1], [0]])
+    advantages = ppo.gae(played, np.array([[1.0], [3.0]]), np.array([[3.0], [4.0]]), gamma=0.5, gae_lambda=0.5)
+    assert advantages.tolist() == [[0], [1]]
+
+    progress = ppo.Progress(tiny(tmp_path, num_envs=1), tmp_path, {})
+    progress.log(played, {}, 0)
+    progress.close()
+    assert progress.returns.tolist() == [3] and progress.curve == []
+
+
 def test_clipped_loss_by_hand():
     ratio, advantages = torch.tensor([1.5, 0.5, 1.5, 0.5]), torch.tensor([2.0, 2, -2, -2])
     assert ppo.clipped_loss(ratio, advantages, 0.2).item() == pytest.approx(-(2.4 + 1 - 3 - 1.6) / 4)
@@ -60,30 +69,42 @@ def test_moments_equal_numpys():
     np.testing.assert_allclose(moments(torch.from_numpy(data)), (data - data.mean(0)) / data.std(0), atol=1e-4)
 
 
-@pytest.mark.parametrize(
-    "settings, steps, expected",
-    [
-        (dict(paper=True), 50, [2, -4, 6]),
-        (dict(norm_reward=False), 0, [2, -4, 6]),
-        (dict(norm_reward=False), 50, [2, -12, 6]),  # half way from 1 to 5
-        (dict(norm_reward=False, clip_reward=True), 100, [1, -5, 1]),
-        (dict(), 50, np.array([2, -12, 6]) / np.std([2, 0.5 * 2 - 4, 6])),  # the third step begins a new game
-        (dict(clip_reward=True), 0, np.array([1, -1, 1]) / np.std([1, 0.5 * 1 - 1, 1])),
-    ],
-)
-def test_training_rewards_by_hand(settings, steps, expected):
-    args = ppo.Args(gamma=0.5, total_timesteps=100, **settings)
-    played = rollout([[2], [-4], [6]], terminated=[[0], [1], [0]])
-    rewards = ppo.training_rewards(ppo.Agent(1, 1, args), played, np.zeros(1), args, steps)
-    assert rewards[:, 0] == pytest.approx(expected)
-    assert played.rewards[:, 0].tolist() == [2, -4, 6]  # what is logged stays raw
+def test_standardised_rewards_by_hand():
+    played = rollout([[9], [-1], [9], [-1]], life_lost=[[0], [0], [1], [0]])  # roots 3 and -1: mean 1, deviation 2
+    rewards = ppo.standardised_rewards(played, ppo.Moments(1), gamma=0.6)
+    return_std = 2 / 0.8
+    assert rewards[:, 0] == pytest.approx(np.array([3 - 1, -1 - 1, 3 - 1 / 0.4, -1 - 1]) / return_std)
+    assert played.rewards[:, 0].tolist() == [9, -1, 9, -1]  # what is logged stays raw
 
 
-def test_discounted_returns_carry_over_to_the_next_rollout():
-    args = ppo.Args(gamma=0.5)
-    discounted = np.array([8.0, 8.0])
-    ppo.training_rewards(ppo.Agent(1, 1, args), rollout([[1, 1]], truncated=[[0, 1]]), discounted, args, 0)
-    assert discounted.tolist() == [5, 0]
+def test_centring_moves_the_returns_of_short_and_long_lives_alike():
+    rng = np.random.default_rng(0)
+    died = np.zeros((30, 1), bool)
+    died[[1, 9, 29]] = True
+    roots = rng.integers(4, size=died.shape)
+    rewards = ppo.standardised_rewards(rollout(roots**2, terminated=died), ppo.Moments(1), gamma=0.9)
+    scale = roots.std() / np.sqrt(1 - 0.9**2)
+    for life in np.split(np.arange(30), [2, 10]):
+        discounts = 0.9 ** np.arange(len(life))
+        shift = discounts @ (roots - scale * rewards)[life, 0]
+        assert shift == pytest.approx(roots.mean() / (1 - 0.9), rel=1e-5)
+
+
+def test_noise_lasts_early_in_training_and_still_samples_the_softmax():
+    rng = np.random.default_rng(0)
+    before = rng.gumbel(size=(20_000, 3))
+    for remaining, share in (1, 0.8), (0.5, 0.05), (0, 0):
+        after = ppo.next_noise(before, 0.8, remaining, rng)
+        assert (after == before).all(1).mean() == pytest.approx(share, abs=0.01)
+        actions = (np.log([0.2, 0.3, 0.5]) + after).argmax(1)
+        assert np.bincount(actions) / len(actions) == pytest.approx([0.2, 0.3, 0.5], abs=0.015)
+
+
+def test_an_actions_logit_is_the_sum_of_its_parts():
+    parts = ppo.action_parts(["NOOP", "UP", "DOWNLEFTFIRE"])
+    left, neither, right, up, level, down, fire, hold = outputs = 2.0 ** torch.arange(8)
+    assert (outputs @ parts).tolist() == [neither + level + hold, neither + up + hold, left + down + fire]
+    assert len(ppo.action_parts(relations.legal_actions("Boxing")).T.unique(dim=0)) == 18
 
 
 def test_soap_solves_correlated_least_squares_sooner_than_adam():
@@ -105,8 +126,7 @@ def test_soap_solves_correlated_least_squares_sooner_than_adam():
 
 def test_it_learns_to_box(tmp_path):
     sizes = dict(num_envs=16, num_steps=64, minibatch_size=256, total_timesteps=100_000, workers=None)
-    settings = dict(gamma=0.99, gae_lambda=0.9, ent_coef=0.02)
-    ppo.main(tiny(tmp_path, game="Boxing", eval_episodes=4, **sizes, **settings))
+    ppo.main(tiny(tmp_path, game="Boxing", eval_episodes=4, **sizes))
     assert np.mean(results(tmp_path)["returns"]) > 15  # random play scores about 0
 
 
@@ -117,15 +137,11 @@ def test_presets_set_defaults_that_given_values_override(monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["", "--paper", "--game", "Boxing", "--num-envs", "3"])
     args = ppo.parse_args()
     assert args == ppo.Args(paper=True, game="Boxing", num_envs=3)
-    assert (args.num_envs, args.num_steps, args.soap, args.clip_reward) == (3, 2048, False, False)
-    assert (ppo.Args().gamma, ppo.Args(game="boxing").gamma, ppo.Args(game="Boxing", gamma=0.5).gamma) == (
-        0.99,
-        0.98,
-        0.5,
-    )
+    assert (args.num_envs, args.num_steps, args.soap, args.factored) == (3, 2048, False, False)
+    assert vars(ppo.Args(game="Boxing")) == {"game": "Boxing"}  # no game has settings of its own
     with pytest.raises(AttributeError):
         ppo.Args(gama=0.5)
-    for flags, shown in (["--paper"], "2048"), (["--game", "Boxing"], "1500000"):
+    for flags, shown in (["--paper"], "2048"), ([], "2000000"):
         monkeypatch.setattr("sys.argv", ["", *flags, "--help"])
         with pytest.raises(SystemExit):
             ppo.parse_args()
@@ -142,6 +158,7 @@ def test_presets_set_defaults_that_given_values_override(monkeypatch, capsys):
         (dict(critic_width=10**6), "--critic-width"),
         (dict(eval_episodes=10**9), "--eval-episodes"),
         (dict(learning_rate=float("nan")), "--learning-rate"),
+        (dict(gamma=1), "--gamma must be between 0 and 0.9999"),
         (dict(sticky=2), "sticky is a chance"),
     ],
 )
@@ -195,16 +212,37 @@ def test_seeds_repeat_and_the_saved_policy_reproduces_the_evaluation(tmp_path, m
     policy, focus, seed = relations.load_policy(tmp_path / "a/agent.pt")
     assert focus.variant == tracker.Variant(difficulty=1)
     states = np.load(tmp_path / "a/states.npz")["states"]
-    agent = ppo.Agent(len(focus.features), 18, tiny(None, hidden_layers=1))
+    agent = ppo.Agent(len(focus.features), focus.actions, tiny(None, hidden_layers=1))
     agent.load_state_dict(a["training"]["agent"])
     assert len(states) == 100
-    np.testing.assert_allclose(policy.logits(states), agent.logits(states), atol=1e-5)
+    logits = agent.logits(agent.normaliser(torch.from_numpy(states)))
+    np.testing.assert_allclose(policy.logits(states), logits.detach(), atol=1e-5)
 
     monkeypatch.setattr(tracker, "MAX_FRAMES", 600)
     saved = results(tmp_path / "a")
     assert relations.score(focus, policy, 2, seed, workers=1) == saved["returns"]
     assert saved["lengths"] == [150, 150] and saved["cut_off"] == [True, True]
     assert [(point["steps"], len(point["returns"])) for point in saved["curve"]] == [(320, 2)]
+
+
+def test_the_best_of_the_trials_is_kept_even_across_a_resume(tmp_path, monkeypatch):
+    scores, tried = iter([1, 5, 3, 4]), []
+    score = relations.score
+
+    def trial(focus, network, games, seed, workers):
+        if games != ppo.TRIAL_GAMES:
+            return score(focus, network, games, seed, workers)
+        assert seed != 1  # the final score's
+        tried.append(network)
+        return [next(scores)]
+
+    monkeypatch.setattr(relations, "score", trial)
+    ppo.main(tiny(tmp_path, eval_every=128, total_timesteps=384))
+    resume(tmp_path, total_timesteps=512)
+    kept, _, _ = relations.load_policy(tmp_path / "agent.pt")
+    same = [np.array_equal(kept.weights[0], other.weights[0]) for other in tried]
+    assert same == [False, True, False, False]
+    assert np.array_equal(kept.mean, tried[1].mean)
 
 
 def test_the_progress_bar_never_shows_a_stale_return(tmp_path):
@@ -233,8 +271,9 @@ def test_loading_never_runs_code(tmp_path):
 # ---- Stopping and resuming ----
 
 
-def test_a_format_1_checkpoint_resumes(tmp_path):
-    shutil.copy(FIXTURES / "ppo_scobot/agent.pt", tmp_path)
+@pytest.mark.parametrize("name", ["agent.pt", "factored.pt"])
+def test_a_format_1_checkpoint_resumes(tmp_path, name):
+    shutil.copy(FIXTURES / "ppo_scobot" / name, tmp_path / "agent.pt")
     before = ppo.load(tmp_path / "agent.pt")
     resume(str(tmp_path), game="pong", num_states=0)  # it has reached its budget
     torch.testing.assert_close(ppo.load(tmp_path / "agent.pt")["actor"], before["actor"], rtol=0, atol=0)

@@ -548,7 +548,8 @@ def test_only_a_damaged_file_is_called_damaged(tmp_path, data, message):
         tracker.labelled_frames(tmp_path / "frames.npz", None, 0, 0)
 
 
-def test_a_sequence_stays_within_one_game():
+def test_a_sequence_stays_within_one_game(monkeypatch):
+    monkeypatch.setattr(tracker, "SEQUENCE_GAP", 2)
     ale = tracker.make_emulator("Boxing", 0)
     steps = iter(range(1, 100))
 
@@ -557,7 +558,7 @@ def test_a_sequence_stays_within_one_game():
         ale.setRAM(32, step)
         return step == 4
 
-    boxes = tracker.record_frames("Boxing", ale, advance, sequences=2, length=2, gap=2)["boxes"]
+    boxes = tracker.record_frames("Boxing", ale, advance, sequences=2, length=2)["boxes"]
     assert (boxes[:, :, 0, 0] - 12).tolist() == [[7, 8], [11, 12]]
 
 
