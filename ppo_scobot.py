@@ -4,7 +4,7 @@
 
 Scores about 20 out of 21, in minutes. Needs relations.py and tracker.py.
 
-Departures from the paper: the features (see relations.py), the settings, and the four additions under "Our additions".
+Departures from the paper: the features (see relations.py), the settings, and the two additions under "Our additions".
 `--paper` restores all of these.
 """
 
@@ -101,10 +101,6 @@ class Args:
     """let the entropy bonus fall linearly to 0"""
     norm_reward: bool = True
     """learn from the square root of each reward, standardised, so that one setting suits every game"""
-    persistence: float = 0.9
-    """the chance, early on, that a game keeps its exploration noise for another step"""
-    factored: bool = True
-    """score an action as the sum of its parts: sideways, up or down, and the button"""
     soap: bool = True
     """optimise with SOAP, which needs fewer steps than Adam"""
 
@@ -142,8 +138,6 @@ PAPER: dict[str, Any] = dict(
     ent_coef=0.01,
     anneal_entropy=False,
     norm_reward=False,
-    persistence=0.0,
-    factored=False,
     soap=False,
     eval_every=400_000,
 )
@@ -205,27 +199,17 @@ class Moments(nn.Module):
 
 
 class Agent(nn.Module):
-    def __init__(self, features: int, actions: list[str], args: Args) -> None:
+    def __init__(self, features: int, actions: int, args: Args) -> None:
         super().__init__()
-        parts = action_parts(actions) if args.factored else torch.eye(len(actions))
-        self.parts = nn.Buffer(parts, persistent=False)  # [parts, actions]
         self.normaliser = Moments(features)
         self.reward_moments = Moments(1)
-        self.actor = mlp(features, ACTOR_WIDTH, args.hidden_layers, len(parts), 0.01)  # starts out choosing uniformly
+        self.actor = mlp(features, ACTOR_WIDTH, args.hidden_layers, actions, 0.01)  # starts out choosing uniformly
         self.critic = mlp(features, args.critic_width, args.hidden_layers, 1, 0.01 if args.norm_reward else 1.0)
 
-    def logits(self, obs: Tensor) -> Tensor:
-        """From standardised features [..., features] to [..., actions]."""
-        return self.actor(obs) @ self.parts
-
     def policy(self) -> Saved:
-        """A copy of what it takes to play, with an output for each action."""
-        actor = copy.deepcopy(self.actor)
-        last = actor[-1]
-        last.weight = nn.Parameter(self.parts.T @ last.weight)
-        last.bias = nn.Parameter(self.parts.T @ last.bias)
-        normaliser = {"mean": self.normaliser.mean.clone(), "std": self.normaliser.std.clone(), "clip": FEATURE_CLIP}
-        return {"actor": actor.state_dict(), "normaliser": normaliser}
+        """A copy of what it takes to play."""
+        normaliser = {"mean": self.normaliser.mean, "std": self.normaliser.std, "clip": FEATURE_CLIP}
+        return copy.deepcopy({"actor": self.actor.state_dict(), "normaliser": normaliser})
 
 
 # ---- PPO (Schulman et al. 2017): play, estimate advantages, update ----
@@ -258,19 +242,15 @@ class Batch(NamedTuple):
     returns: Tensor
 
 
-def rollouts(
-    agent: Agent, envs: VectorEnv, obs: Array, args: Args, progress: "Progress", seed: int
-) -> Iterator[Rollout]:
+def rollouts(agent: Agent, envs: VectorEnv, obs: Array, num_steps: int, seed: int) -> Iterator[Rollout]:
     """Play on for ever, and hand over a rollout every `num_steps`."""
     rng = np.random.default_rng(seed)
-    noise = rng.gumbel(size=(args.num_envs, len(envs.focus.actions)))
     while True:
         steps = []
-        for _ in range(args.num_steps):
+        for _ in range(num_steps):
             with torch.inference_mode():
-                logits = agent.logits(agent.normaliser(torch.from_numpy(obs))).numpy()
-            noise = next_noise(noise, args.persistence, progress.remaining, rng)
-            actions = (logits + noise).argmax(-1)  # with Gumbel noise, this is a sample of softmax(logits)
+                logits = agent.actor(agent.normaliser(torch.from_numpy(obs))).numpy()
+            actions = (logits + rng.gumbel(size=logits.shape)).argmax(-1)  # a sample of softmax(logits)
             next_obs, rewards, terminated, truncated, info = envs.step(actions)
             steps.append((obs, actions, rewards, terminated, truncated, info["life_lost"], info["final_obs"]))
             obs = next_obs
@@ -297,7 +277,7 @@ def make_batch(agent: Agent, rollout: Rollout, args: Args) -> Batch:
     obs = torch.from_numpy(rollout.obs)
     next_obs = torch.from_numpy(rollout.next_obs)
     actions = torch.from_numpy(rollout.actions)
-    logprobs = agent.logits(agent.normaliser(obs)).log_softmax(-1)
+    logprobs = agent.actor(agent.normaliser(obs)).log_softmax(-1)
     logprobs = logprobs.gather(-1, actions[..., None])
     agent.normaliser.update(obs)  # only now: the log-probabilities must come from what the actor saw
 
@@ -332,7 +312,7 @@ def update(agent: Agent, optimizer: Optimizer, batch: Batch, args: Args, remaini
     for _ in range(args.update_epochs):
         for rows in torch.randperm(batch_size).tensor_split(batch_size // args.minibatch_size):
             obs, actions, old_logprobs, advantages, returns = (field.index_select(0, rows) for field in batch)
-            logprobs = agent.logits(obs).log_softmax(-1)  # [minibatch, actions]
+            logprobs = agent.actor(obs).log_softmax(-1)  # [minibatch, actions]
             log_ratio = logprobs.gather(1, actions[:, None]).squeeze(1) - old_logprobs
             ratio = log_ratio.exp()
             advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
@@ -364,7 +344,7 @@ def train(args: Args, focus: Focus, out: Path, resumed: Saved) -> "Progress":
     steps = resumed.get("steps", 0)
     seed = int(np.random.SeedSequence([args.seed, steps]).generate_state(1)[0])  # a resumed run plays new games
     torch.manual_seed(seed)
-    agent = Agent(len(focus.features), focus.actions, args)
+    agent = Agent(len(focus.features), len(focus.actions), args)
     if args.soap:
         optimizer: Optimizer = Soap(agent.parameters())
     else:
@@ -380,7 +360,7 @@ def train(args: Args, focus: Focus, out: Path, resumed: Saved) -> "Progress":
             optimizer.load_state_dict(resumed["optimizer"])
         else:
             agent.normaliser.update(torch.from_numpy(obs))
-        playing = rollouts(agent, envs, obs, args, progress, seed)
+        playing = rollouts(agent, envs, obs, args.num_steps, seed)
         saved_at = time.perf_counter()
         try:
             while progress.steps + args.num_envs * args.num_steps <= args.total_timesteps:
@@ -421,25 +401,6 @@ def standardised_rewards(rollout: Rollout, moments: Moments, gamma: float) -> Ar
     centred = rewards - steps * moments.mean.item()  # reward centring, Naik et al. 2024
     return_std = moments.std.item() / math.sqrt(1 - gamma**2)
     return centred / return_std
-
-
-def next_noise(noise: Array, persistence: float, remaining: float, rng: np.random.Generator) -> Array:
-    """Gumbel noise [envs, actions] that lasts for some steps, since fresh noise only dithers on the spot."""
-    chance = persistence * remaining**4  # soon gone, since PPO's ratios assume fresh noise
-    kept = rng.random((len(noise), 1)) < chance
-    return np.where(kept, noise, rng.gumbel(size=noise.shape))
-
-
-def action_parts(actions: list[str]) -> Tensor:
-    """Which parts each action has: [8, actions]. What is learned of UP then carries over to UPFIRE and UPLEFT."""
-    columns = []
-    for action in actions:
-        right, down = relations.direction(action)
-        fire = "FIRE" in action
-        sideways = [right == -1, right == 0, right == 1]
-        vertical = [down == -1, down == 0, down == 1]
-        columns.append([*sideways, *vertical, fire, not fire])
-    return torch.tensor(columns).float().T
 
 
 class Soap(Optimizer):
@@ -583,25 +544,22 @@ def load(path: Path) -> Saved:
         raise ValueError(f"{path}: {error}") from None
     if "training" not in checkpoint:
         raise ValueError(f"{path} holds only the actor, so it can play but not resume")
-    if "factored" not in checkpoint["training"]["args"]:
-        migrate(checkpoint["training"])
+    migrate(checkpoint["training"]["agent"])
     return checkpoint
 
 
-def migrate(training: Saved) -> None:
-    """The first checkpoints have an output for each action, and the moments of returns in place of rewards'."""
-    settings = {name: value for name, value in training["args"].items() if hasattr(Args, name)}
-    training["args"] = settings | {"factored": False, "persistence": 0.0}
+def migrate(agent: Saved) -> None:
+    """The first checkpoints have the moments of returns. Those of rewards start afresh in their place."""
     for name, fresh in Moments(1).state_dict().items():
-        del training["agent"][f"return_moments.{name}"]
-        training["agent"][f"reward_moments.{name}"] = fresh
+        agent.pop(f"return_moments.{name}", None)
+        agent.setdefault(f"reward_moments.{name}", fresh)
 
 
 def saved_settings(out: Path | None) -> dict[str, Any]:
     if not out:
         raise ValueError("--resume needs --out, the folder of the run to continue")
     checkpoint = load(Path(out, "agent.pt"))
-    settings = checkpoint["training"]["args"]
+    settings = {name: value for name, value in checkpoint["training"]["args"].items() if hasattr(Args, name)}
     settings["detector"] = Focus.read_from(Path(out), checkpoint).detector  # from wherever the run is now
     settings["workers"] = None  # this may be another machine
     return settings
@@ -659,7 +617,6 @@ def check(args: Args) -> None:
         "gae_lambda": (0, 1),
         "clip_coef": (0, 1000),
         "ent_coef": (0, 1000),
-        "persistence": (0, 1),
         "eval_every": (0, 10**12),
         "seed": (0, 2**63),
         "workers": (0, 1024),
@@ -683,7 +640,7 @@ def check(args: Args) -> None:
 def resumed_focus(args: Args, out: Path) -> Focus:
     """The focus of the run in `out`. Its detector may have moved, but it must be the same one."""
     saved = Args(resume=True, out=out)
-    for name in "pruned", "focus", "paper", "hidden_layers", "critic_width", "factored", "soap":
+    for name in "pruned", "focus", "paper", "hidden_layers", "critic_width", "soap":
         if getattr(args, name) != getattr(saved, name):
             raise ValueError(f"{out} was trained with {name} = {getattr(saved, name)}, which cannot change")
     if args.detector and not saved.detector:

@@ -90,23 +90,6 @@ def test_centring_moves_the_returns_of_short_and_long_lives_alike():
         assert shift == pytest.approx(roots.mean() / (1 - 0.9), rel=1e-5)
 
 
-def test_noise_lasts_early_in_training_and_still_samples_the_softmax():
-    rng = np.random.default_rng(0)
-    before = rng.gumbel(size=(20_000, 3))
-    for remaining, share in (1, 0.8), (0.5, 0.05), (0, 0):
-        after = ppo.next_noise(before, 0.8, remaining, rng)
-        assert (after == before).all(1).mean() == pytest.approx(share, abs=0.01)
-        actions = (np.log([0.2, 0.3, 0.5]) + after).argmax(1)
-        assert np.bincount(actions) / len(actions) == pytest.approx([0.2, 0.3, 0.5], abs=0.015)
-
-
-def test_an_actions_logit_is_the_sum_of_its_parts():
-    parts = ppo.action_parts(["NOOP", "UP", "DOWNLEFTFIRE"])
-    left, neither, right, up, level, down, fire, hold = outputs = 2.0 ** torch.arange(8)
-    assert (outputs @ parts).tolist() == [neither + level + hold, neither + up + hold, left + down + fire]
-    assert len(ppo.action_parts(relations.legal_actions("Boxing")).T.unique(dim=0)) == 18
-
-
 def test_soap_solves_correlated_least_squares_sooner_than_adam():
     torch.manual_seed(0)
     x = torch.randn(256, 1) + 0.03 * torch.randn(256, 6)
@@ -137,7 +120,7 @@ def test_presets_set_defaults_that_given_values_override(monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["", "--paper", "--game", "Boxing", "--num-envs", "3"])
     args = ppo.parse_args()
     assert args == ppo.Args(paper=True, game="Boxing", num_envs=3)
-    assert (args.num_envs, args.num_steps, args.soap, args.factored) == (3, 2048, False, False)
+    assert (args.num_envs, args.num_steps, args.soap, args.norm_reward) == (3, 2048, False, False)
     assert vars(ppo.Args(game="Boxing")) == {"game": "Boxing"}  # no game has settings of its own
     with pytest.raises(AttributeError):
         ppo.Args(gama=0.5)
@@ -212,10 +195,10 @@ def test_seeds_repeat_and_the_saved_policy_reproduces_the_evaluation(tmp_path, m
     policy, focus, seed = relations.load_policy(tmp_path / "a/agent.pt")
     assert focus.variant == tracker.Variant(difficulty=1)
     states = np.load(tmp_path / "a/states.npz")["states"]
-    agent = ppo.Agent(len(focus.features), focus.actions, tiny(None, hidden_layers=1))
+    agent = ppo.Agent(len(focus.features), 18, tiny(None, hidden_layers=1))
     agent.load_state_dict(a["training"]["agent"])
     assert len(states) == 100
-    logits = agent.logits(agent.normaliser(torch.from_numpy(states)))
+    logits = agent.actor(agent.normaliser(torch.from_numpy(states)))
     np.testing.assert_allclose(policy.logits(states), logits.detach(), atol=1e-5)
 
     monkeypatch.setattr(tracker, "MAX_FRAMES", 600)
@@ -271,7 +254,7 @@ def test_loading_never_runs_code(tmp_path):
 # ---- Stopping and resuming ----
 
 
-@pytest.mark.parametrize("name", ["agent.pt", "factored.pt"])
+@pytest.mark.parametrize("name", ["agent.pt", "reward_moments.pt"])
 def test_a_format_1_checkpoint_resumes(tmp_path, name):
     shutil.copy(FIXTURES / "ppo_scobot" / name, tmp_path / "agent.pt")
     before = ppo.load(tmp_path / "agent.pt")
