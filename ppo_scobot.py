@@ -4,7 +4,7 @@
 
 Scores about 20 out of 21, in minutes. Needs relations.py and tracker.py.
 
-Departures from the paper: the features (see relations.py), the settings, and the two additions under "Our additions".
+Departures from the paper: the features (see relations.py), the settings, the training rewards and the optimiser.
 `--paper` restores all of these.
 """
 
@@ -101,6 +101,8 @@ class Args:
     """let the entropy bonus fall linearly to 0"""
     norm_reward: bool = True
     """learn from the square root of each reward, standardised, so that one setting suits every game"""
+    loss_aversion: float = 5.0
+    """by the end of training, a negative reward counts this many times over"""
     soap: bool = True
     """optimise with SOAP, which needs fewer steps than Adam"""
 
@@ -138,6 +140,7 @@ PAPER: dict[str, Any] = dict(
     ent_coef=0.01,
     anneal_entropy=False,
     norm_reward=False,
+    loss_aversion=1.0,
     soap=False,
     eval_every=400_000,
 )
@@ -272,8 +275,6 @@ def gae(rollout: Rollout, values: Array, next_values: Array, gamma: float, gae_l
 
 @torch.no_grad()
 def make_batch(agent: Agent, rollout: Rollout, args: Args) -> Batch:
-    if args.norm_reward:
-        rollout = rollout._replace(rewards=standardised_rewards(rollout, agent.reward_moments, args.gamma))
     obs = torch.from_numpy(rollout.obs)
     next_obs = torch.from_numpy(rollout.next_obs)
     actions = torch.from_numpy(rollout.actions)
@@ -365,7 +366,8 @@ def train(args: Args, focus: Focus, out: Path, resumed: Saved) -> "Progress":
         try:
             while progress.steps + args.num_envs * args.num_steps <= args.total_timesteps:
                 rollout = next(playing)
-                batch = make_batch(agent, rollout, args)
+                rewards = training_rewards(rollout, agent.reward_moments, args, progress.steps)
+                batch = make_batch(agent, rollout._replace(rewards=rewards), args)
                 metrics = update(agent, optimizer, batch, args, progress.remaining)
                 progress.log(rollout, metrics, optimizer.param_groups[0]["lr"])
                 if args.eval_every and progress.steps % args.eval_every < len(batch.obs):
@@ -391,14 +393,27 @@ def keep_best(best: Saved, policy: Saved, focus: Focus, args: Args) -> Saved:
 # ---- Our additions, which --paper turns off. docs/results.md measures what each gives. ----
 
 
-def standardised_rewards(rollout: Rollout, moments: Moments, gamma: float) -> Array:
-    """Rewards [steps, envs] whose returns are about N(0, 1) in any game. Scores are always the game's own."""
-    rewards = np.sign(rollout.rewards) * np.sqrt(np.abs(rollout.rewards))  # so that no jackpot drowns the rest
-    moments.update(torch.from_numpy(rewards))
+def training_rewards(rollout: Rollout, moments: Moments, args: Args, steps: int) -> Array:
+    """What the agent learns from: [steps, envs]. Scores are always the game's own rewards."""
+    rewards = rollout.rewards
+    if args.norm_reward:
+        rewards = np.sign(rewards) * np.sqrt(np.abs(rewards))  # so that no jackpot drowns the rest
 
-    # Taking the mean off every step changes no policy's worth, if the steps after a death lose it too.
-    steps = np.where(rollout.died, 1 / (1 - gamma), 1)
-    centred = rewards - steps * moments.mean.item()  # reward centring, Naik et al. 2024
+    # A winner's score depends on the points conceded, while a discounted return also pays for winning sooner.
+    aversion = 1 + (args.loss_aversion - 1) * steps / args.total_timesteps
+    rewards = np.where(rewards < 0, aversion * rewards, rewards)
+
+    if args.norm_reward:
+        rewards = standardised(rewards, rollout.died, moments, args.gamma)
+    return rewards
+
+
+def standardised(rewards: Array, died: Array, moments: Moments, gamma: float) -> Array:
+    """Rewards whose returns have a mean near 0 and a spread near 1 (reward centring, Naik et al. 2024)."""
+    moments.update(torch.from_numpy(rewards))
+    # Taking the mean off every step lowers all returns alike, if a death also pays for the steps that never come.
+    steps = np.where(died, 1 / (1 - gamma), 1)
+    centred = rewards - steps * moments.mean.item()
     return_std = moments.std.item() / math.sqrt(1 - gamma**2)
     return centred / return_std
 
@@ -617,6 +632,7 @@ def check(args: Args) -> None:
         "gae_lambda": (0, 1),
         "clip_coef": (0, 1000),
         "ent_coef": (0, 1000),
+        "loss_aversion": (0, 1000),
         "eval_every": (0, 10**12),
         "seed": (0, 2**63),
         "workers": (0, 1024),

@@ -69,12 +69,19 @@ def test_moments_equal_numpys():
     np.testing.assert_allclose(moments(torch.from_numpy(data)), (data - data.mean(0)) / data.std(0), atol=1e-4)
 
 
-def test_standardised_rewards_by_hand():
+def test_training_rewards_by_hand():
     played = rollout([[9], [-1], [9], [-1]], life_lost=[[0], [0], [1], [0]])  # roots 3 and -1: mean 1, deviation 2
-    rewards = ppo.standardised_rewards(played, ppo.Moments(1), gamma=0.6)
+    rewards = ppo.training_rewards(played, ppo.Moments(1), ppo.Args(gamma=0.6), steps=0)
     return_std = 2 / 0.8
     assert rewards[:, 0] == pytest.approx(np.array([3 - 1, -1 - 1, 3 - 1 / 0.4, -1 - 1]) / return_std)
     assert played.rewards[:, 0].tolist() == [9, -1, 9, -1]  # what is logged stays raw
+
+
+@pytest.mark.parametrize("paper, steps, loss", [(True, 50, -4), (False, 0, -4), (False, 50, -12), (False, 100, -20)])
+def test_a_loss_counts_for_more_as_training_goes_on(paper, steps, loss):
+    args = ppo.Args(paper=paper, norm_reward=False, total_timesteps=100)
+    rewards = ppo.training_rewards(rollout([[2, -4]]), ppo.Moments(1), args, steps)
+    assert rewards.tolist() == [[2, loss]]
 
 
 def test_centring_moves_the_returns_of_short_and_long_lives_alike():
@@ -82,7 +89,7 @@ def test_centring_moves_the_returns_of_short_and_long_lives_alike():
     died = np.zeros((30, 1), bool)
     died[[1, 9, 29]] = True
     roots = rng.integers(4, size=died.shape)
-    rewards = ppo.standardised_rewards(rollout(roots**2, terminated=died), ppo.Moments(1), gamma=0.9)
+    rewards = ppo.standardised(roots, died, ppo.Moments(1), gamma=0.9)
     scale = roots.std() / np.sqrt(1 - 0.9**2)
     for life in np.split(np.arange(30), [2, 10]):
         discounts = 0.9 ** np.arange(len(life))
