@@ -62,6 +62,20 @@ def test_clusters_are_named_and_then_score_well(folder, capsys):
         cluster(folder)
 
 
+def test_alignment_moves_boxes_to_the_true_ones_and_gives_their_orientation(folder):
+    data = dict(np.load(FRAMES))
+    data["boxes"][..., 1] += 1
+    data["orientations"] = np.where(data["classes"] == "Player", 4, 0)
+    np.savez(folder / "frames.npz", **data)
+    seen = {}
+    for align in False, True:
+        cluster(folder, folder / "frames.npz", align=align, overwrite=True, out=folder / str(align))
+        seen[align], _ = tracker.PixelObjects("Pong", folder).in_frames(data["frames"][:, 0])
+    player = seen[True].category == 0
+    assert np.median((seen[True].y - seen[False].y)[player]) == pytest.approx(1, abs=0.5)
+    assert set(seen[True].orientation[player]) == {4} and not seen[False].orientation.any()
+
+
 def test_the_papers_preset_is_a_cluster_for_each_class(folder):
     kmeans_classifier.main(kmeans_classifier.Args(folder, paper=True, frames=FRAMES, out=folder))
     assert sum(results(folder)["clusters"].values()) == 3 and results(folder)["args"]["init"] == "random"
@@ -115,6 +129,16 @@ def test_scores_by_hand():
     expected = {"precision": 1 / 4, "recall": 1 / 3, "f_score": 2 / 7, "center_error": 1}
     assert eval_detector.scores(pairs, list(true_classes)) == expected
     assert eval_detector.match_boxes(np.array([[82, 100, 2, 4]]), np.ones(1), truth).tolist() == [-1]
+
+
+def test_what_stands_still_is_left_out_of_the_moving_score():
+    def frame(step):
+        boxes = np.array([[step, 50, 4, 4], [80, 80, 8, 20], [100, 50, 4, 4]])  # the second chicken never moves
+        classes = np.array(["Chicken", "Ladder", "Chicken"])
+        return eval_detector.Frame(boxes[:2], classes[:2], np.ones(2), boxes, classes)
+
+    last = eval_detector.on_moving_objects([frame(step) for step in range(10)])[-1]
+    assert last.true_boxes.tolist() == [[9, 50, 4, 4]] and last.classes.tolist() == ["Chicken"]
 
 
 def test_both_scripts_match_boxes_alike():

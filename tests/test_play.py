@@ -106,7 +106,7 @@ def test_a_hidden_object_is_absent_for_a_network(tmp_path, short):
     flags = ["--hide", "ball", "--trace", "--gif", "--gif-steps", 3, "--episodes", 1, "--out", tmp_path]
     run_here("play.py", "--policy", PRETRAINED / "Pong/agent.pt", *flags)
     rows = trace(tmp_path)
-    assert {row["x(Ball)"] for row in rows} == {"0.0"} and "0.0" not in {row["x(Player)"] for row in rows}
+    assert {row["vx(Ball)"] for row in rows} == {"0.0"} and "0.0" not in {row["y(Player)"] for row in rows}
     assert "rule" not in rows[0] and results(tmp_path)["hidden"] == ["ball"]
 
 
@@ -260,6 +260,12 @@ def test_the_gif_is_small_and_the_frames_have_their_objects(played):
     assert {play.YELLOW, play.RED} <= {colour for _, colour in gif.convert("RGB").getcolors()}
     frames = np.load(folder / "frames.npz")
     assert frames["frames"].shape == (2, 4, 210, 160, 3) and "Ball" in frames["classes"]
+
+
+def test_a_share_of_the_saved_frames_is_of_random_play(played):
+    saved = np.load(played(STILL, episodes=0, save_frames=4, random_share=0.5) / "frames.npz")
+    heights = saved["boxes"][:, :, 0, 1]  # of the player
+    assert np.ptp(heights[1]) == 0 and np.ptp(heights[2:]) > 0
 
 
 # ---- Bad input, and runs that are stopped ----

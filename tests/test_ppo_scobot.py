@@ -116,7 +116,7 @@ def test_soap_solves_correlated_least_squares_sooner_than_adam():
 
 def test_it_learns_to_box(tmp_path):
     sizes = dict(num_envs=16, num_steps=64, minibatch_size=256, total_timesteps=100_000, workers=None)
-    ppo.main(tiny(tmp_path, game="Boxing", eval_episodes=4, **sizes))
+    ppo.main(tiny(tmp_path, game="Boxing", eval_episodes=4, loss_aversion=1, **sizes))
     assert np.mean(results(tmp_path)["returns"]) > 15  # random play scores about 0
 
 

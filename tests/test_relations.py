@@ -169,6 +169,44 @@ def test_the_papers_feature_counts(game, pruned, count):
     assert len(set(make_focus(game, pruned, paper=True).features)) == count
 
 
+def test_the_default_features_are_the_players_view():
+    features = relations.default_features(["Player", "Ball", "Flag1", "Flag2"])
+    assert {"x(Player)", "width(Flag2)", "dy(Player,Ball)", "abs_dx(Player,Flag1)", "push_y"} <= set(features)
+    assert not {"x(Ball)", "dy(Ball,Player)", "dx(Flag1,Flag2)", "heading(Ball)", "joy_y"} & set(features)
+    assert [name for name in features if name.startswith("gap_dx")] == ["gap_dx(Player,Flag1,Flag2)"]
+
+
+def test_a_new_relation_joins_the_default_features(monkeypatch):
+    for table in relations.OUR_RELATIONS, RELATIONS:
+        monkeypatch.setitem(table, "closing", lambda s, a, b: (a.vx - b.vx) * np.sign(b.x - a.x))
+    assert "closing(Player,Ball)" in make_focus("Pong", pruned=True).features
+
+
+def test_constants_are_left_out_but_not_what_random_play_never_meets():
+    pong = set(make_focus("Pong").features)
+    assert not {"x(Player)", "vx(Enemy)", "width(Ball)", "push_x", "heading(Player)"} & pong
+    assert {"y(Player)", "vy(Enemy)", "present(Ball)", "push_y"} <= pong
+    freeway = set(make_focus("Freeway").features)
+    assert "reward_1_ago" in freeway and "joy_fire" not in freeway
+    assert {"present(Submarine1)", "dx(Player,Submarine1)"} <= set(make_focus("Seaquest").features)
+
+
+def test_things_bounce_at_the_bottom_of_a_taller_screen_unless_a_network_learned_otherwise():
+    focus = Focus("AirRaid", ["x(Player)"], ["NOOP"])
+    assert Env(focus).batch.scene.walls == (0, 250)
+    assert Env(replace(focus, floor=210)).batch.scene.walls == (0, 210)
+
+
+def test_a_lost_life_is_reported():
+    env = Env(Focus("Breakout", ["x(Player)"], ["FIRE"]))
+    env.reset(seed=0)
+    losses, terminated = 0, False
+    while not terminated:
+        _, _, terminated, _, info = env.step(0)
+        losses += info["life_lost"]
+    assert losses == 5
+
+
 def test_a_crowded_game_gets_a_workable_set():
     env = make_env("MsPacman")
     assert len(env.focus.features) < 400 and env.reset(seed=0)[0].any()
@@ -422,7 +460,8 @@ def test_a_policy_records_its_changed_game_and_can_be_overridden(tmp_path):
 
 def test_a_format_1_network_gives_the_logits_that_its_release_gave():
     network, focus, seed = load_policy(str(FIXTURES / "ppo_scobot/agent.pt"))
-    assert focus == Focus("Pong", ["dy(Player,Ball)", "vy(Ball)", "joy_x"], ["NOOP", "RIGHT", "LEFT"]) and seed == 1
+    assert focus == Focus("Pong", ["dy(Player,Ball)", "vy(Ball)", "joy_x"], ["NOOP", "RIGHT", "LEFT"], floor=210)
+    assert seed == 1
     assert network.logits(np.float32([10, -2, 1])) == pytest.approx([-0.233054, 0.176747, 0.076847], abs=1e-5)
 
 

@@ -79,6 +79,18 @@ def test_touching_sprites_are_split_unless_they_always_touch():
 # ---- The mathematics ----
 
 
+def test_a_stripe_that_changes_colour_as_a_whole_does_not_move():
+    frames = np.full((10, 210, 160, 3), 120, np.uint8)
+    frames[0, 50:60] = 30  # the sea flashes
+    frames[0, 52:56, 80:82] = 200  # with a fish in it
+    _, boxes = space_moc.find_motion(frames[:, None], None)
+    assert boxes[0, 0].tolist() == [[81, 54, 2, 4]]
+
+
+def test_only_games_that_flicker_are_blended():
+    assert [space_moc.flickers(game) for game in ("Asterix", "Asteroids", "Pong")] == [True, True, False]
+
+
 def test_a_box_by_hand():
     model = space_moc.Space(Args(), GREY)
     latents = torch.tensor([[[math.atanh(0.5), math.atanh(-0.25), 0, math.log(1 / 9), 7]]])
@@ -228,12 +240,14 @@ def test_it_learns_to_see_a_users_own_clips(tmp_path, monkeypatch):
     kmeans_classifier.main(kmeans_classifier.Args(clusters=6, out=tmp_path / "clusters", **shared))
     eval_detector.main(eval_detector.Args(out=tmp_path / "scores", **shared))
     assert results(tmp_path / "scores")["f_score"] > 0.9
+    assert b"QuantizeLinear" in (out / "detector.onnx").read_bytes()
 
 
 @pytest.fixture
 def no_export(monkeypatch):
     """Exporting is slow, and these tests do not read the detector."""
-    monkeypatch.setattr(space_moc, "export", lambda _, path: space_moc.write_file(path, b""))
+    monkeypatch.setattr(space_moc, "export", lambda *_: b"")
+    monkeypatch.setattr(space_moc, "quantise", lambda *_: b"")
 
 
 @pytest.fixture
@@ -247,7 +261,8 @@ def released_run(tmp_path, monkeypatch):
 
 
 def test_released_files_open_whole(released_run, no_export):
-    frames, game = space_moc.load_frames(FRAMES)
+    (frames, blended), game = space_moc.load_frames(FRAMES)
+    assert not blended
     assert (frames.shape, frames.sum(dtype=np.int64), game) == ((3, 4, 210, 160, 3), 118_622_556, "Pong")
 
     checkpoint = space_moc.load_checkpoint(released_run)

@@ -548,6 +548,24 @@ def test_only_a_damaged_file_is_called_damaged(tmp_path, data, message):
         tracker.labelled_frames(tmp_path / "frames.npz", None, 0, 0)
 
 
+@pytest.mark.parametrize("metadata, blended", [({}, False), ({"blended": "true"}, True)])
+def test_a_detector_gets_the_kind_of_frames_that_it_learned_from(tmp_path, metadata, blended):
+    model = onnx.load(PONG / "detector.onnx")
+    onnx.helper.set_model_props(model, metadata)
+    onnx.save(model, tmp_path / "detector.onnx")
+    classifier = json.loads((PONG / "classifier.json").read_text())
+    classifier["detector_sha256"] = tracker.Detector(tmp_path).sha256
+    (tmp_path / "classifier.json").write_text(json.dumps(classifier))
+    games = tracker.TrackedGames("Pong", 1, tmp_path)
+    games.reset([0], [1])
+    assert games.emulators[0].getBool("color_averaging") == blended
+
+
+def test_a_detector_of_blended_frames_refuses_plain_ones():
+    with pytest.raises(ValueError, match="needs blended frames"):
+        tracker.labelled_frames(PONG / "frames.npz", "Pong", 0, 0, blended=True)
+
+
 def test_a_sequence_stays_within_one_game(monkeypatch):
     monkeypatch.setattr(tracker, "SEQUENCE_GAP", 2)
     ale = tracker.make_emulator("Boxing", 0)
