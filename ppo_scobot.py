@@ -99,6 +99,8 @@ class Args:
     """the weight of the entropy bonus"""
     anneal_entropy: bool = True
     """let the entropy bonus fall linearly to 0"""
+    episodic_life: bool = False
+    """learn as if the game ended at each lost life"""
     norm_reward: bool = True
     """learn from the square root of each reward, standardised, so that one setting suits every game"""
     loss_aversion: float = 5.0
@@ -139,6 +141,7 @@ PAPER: dict[str, Any] = dict(
     anneal_clip=True,
     ent_coef=0.01,
     anneal_entropy=False,
+    episodic_life=True,
     norm_reward=False,
     loss_aversion=1.0,
     soap=False,
@@ -226,13 +229,8 @@ class Rollout(NamedTuple):
     rewards: Array
     terminated: Array
     truncated: Array
-    life_lost: Array
+    died: Array  # terminated or, with --episodic-life, short of a life
     next_obs: Array  # from before any reset
-
-    @property
-    def died(self) -> Array:
-        """To the learner, an episode is one life (A.3.2)."""
-        return self.terminated | self.life_lost
 
 
 class Batch(NamedTuple):
@@ -245,28 +243,29 @@ class Batch(NamedTuple):
     returns: Tensor
 
 
-def rollouts(agent: Agent, envs: VectorEnv, obs: Array, num_steps: int, seed: int) -> Iterator[Rollout]:
-    """Play on for ever, and hand over a rollout every `num_steps`."""
+def rollouts(agent: Agent, envs: VectorEnv, obs: Array, args: Args, seed: int) -> Iterator[Rollout]:
+    """Play on for ever, and hand over a rollout every --num-steps."""
     rng = np.random.default_rng(seed)
     while True:
         steps = []
-        for _ in range(num_steps):
+        for _ in range(args.num_steps):
             with torch.inference_mode():
                 logits = agent.actor(agent.normaliser(torch.from_numpy(obs))).numpy()
             actions = (logits + rng.gumbel(size=logits.shape)).argmax(-1)  # a sample of softmax(logits)
             next_obs, rewards, terminated, truncated, info = envs.step(actions)
-            steps.append((obs, actions, rewards, terminated, truncated, info["life_lost"], info["final_obs"]))
+            died = terminated | (args.episodic_life & info["life_lost"])
+            steps.append((obs, actions, rewards, terminated, truncated, died, info["final_obs"]))
             obs = next_obs
         yield Rollout(*map(np.stack, zip(*steps, strict=True)))
 
 
 def gae(rollout: Rollout, values: Array, next_values: Array, gamma: float, gae_lambda: float) -> Array:
     """Generalised advantage estimates [steps, envs] (Eq. 11 and 12)."""
-    # A life that is over has no future. One cut off by the time limit has, and the critic estimates it.
+    # An episode that is over has no future. One cut off by the time limit has, and the critic estimates it.
     next_values = np.where(rollout.died, 0, next_values)
     deltas = rollout.rewards + gamma * next_values - values
     ended = rollout.died | rollout.truncated
-    decay = np.where(ended, 0, gamma * gae_lambda)  # no credit crosses into the next life
+    decay = np.where(ended, 0, gamma * gae_lambda)  # no credit crosses into the next episode
     advantages = deltas.copy()
     for t in reversed(range(len(deltas) - 1)):
         advantages[t] += decay[t] * advantages[t + 1]
@@ -361,7 +360,7 @@ def train(args: Args, focus: Focus, out: Path, resumed: Saved) -> "Progress":
             optimizer.load_state_dict(resumed["optimizer"])
         else:
             agent.normaliser.update(torch.from_numpy(obs))
-        playing = rollouts(agent, envs, obs, args.num_steps, seed)
+        playing = rollouts(agent, envs, obs, args, seed)
         saved_at = time.perf_counter()
         try:
             while progress.steps + args.num_envs * args.num_steps <= args.total_timesteps:

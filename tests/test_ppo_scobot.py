@@ -30,7 +30,8 @@ def resume(out, **changes):
 
 def rollout(rewards, terminated=False, truncated=False, life_lost=False):
     rewards = np.array(rewards, float)
-    endings = (np.broadcast_to(np.array(flags, bool), rewards.shape) for flags in (terminated, truncated, life_lost))
+    died = np.logical_or(terminated, life_lost)
+    endings = (np.broadcast_to(np.array(flags, bool), rewards.shape) for flags in (terminated, truncated, died))
     return ppo.Rollout(None, None, rewards, *endings, None)
 
 
@@ -55,6 +56,15 @@ def test_a_lost_life_ends_the_learners_episode_and_not_the_logged_game(tmp_path)
     progress.log(played, {}, 0)
     progress.close()
     assert progress.returns.tolist() == [3] and progress.curve == []
+
+
+@pytest.mark.parametrize("paper", [False, True])
+def test_only_the_papers_episodes_end_at_a_lost_life(paper):
+    args = ppo.Args(paper=paper, num_steps=60)
+    envs = relations.VectorEnv(relations.Focus("Breakout", ["x(Player)"], ["FIRE"]), 1)
+    obs, _ = envs.reset(seed=0)
+    played = next(ppo.rollouts(ppo.Agent(1, 1, args), envs, obs, args, 0))
+    assert played.died.any() == paper and not played.terminated.any()
 
 
 def test_clipped_loss_by_hand():

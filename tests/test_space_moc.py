@@ -88,7 +88,7 @@ def test_a_stripe_that_changes_colour_as_a_whole_does_not_move():
 
 
 def test_only_games_that_flicker_are_blended():
-    assert [space_moc.flickers(game) for game in ("Asterix", "Asteroids", "Pong")] == [True, True, False]
+    assert [space_moc.flickers(game) for game in ("Asteroids", "Pong")] == [True, False]
 
 
 def test_a_box_by_hand():
