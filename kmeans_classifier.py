@@ -4,8 +4,9 @@
 
 Writes classifier.json beside the detector in about ten seconds. Needs tracker.py.
 
-The clusters are found without labels. The true objects only name them, by a vote among each centroid's nearest
-encodings. Frames without labels give numbered clusters, to rename by hand while looking at clusters.png.
+The clusters are found without labels. The true objects name them, by a vote among each centroid's nearest
+encodings, and align their boxes with RAM's.
+Frames without labels give numbered clusters, to rename by hand while looking at clusters.png.
 
 Departures from the paper: there are more clusters than classes, since one class may have several looks; k-means++
 with restarts; and an encoding votes only if it matches a true box, or else for "no object", so that a cluster of

@@ -12,8 +12,10 @@ are where the picture differs from its usual self, and an object's code persists
 Departures from the paper. By default: a small network on the unresized frame; only the likeliest cells are decoded;
 hard clips are shown more often, under a shifting grid; and motion is scored by cross-entropy and in pixels, and never
 quite switches off. With `--paper` too: the likelihood is estimated on sampled pixels; the background has no LSTM;
-layers are plain stacks with BatchNorm and ReLU, trained by Adam; motion boxes are split by colour; and duplicate
-boxes are merged. docs/space_moc.md has the full list, and the equations that the comments cite by number.
+layers are plain stacks with BatchNorm and ReLU, trained by Adam; motion boxes are split by colour; duplicate
+boxes are merged; λ_α is 5, not 100; η is unused; continuity looks 20 pixels, not 3 x 3 cells; the foreground's colour
+is divided by α; gradients are clipped at 1e5, not 1; and BatchNorm sees only the clips that fit in memory at once.
+docs/space_moc.md has the full list, and the equations that the comments cite by number.
 
 Shapes: N frames, K decoded cells, M motion boxes, P sampled pixels, T frames in a clip.
 A box is (centre x, centre y, width, height), in pixels of the 210 x 160 screen.

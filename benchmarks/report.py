@@ -42,16 +42,17 @@ PUBLISHED = {
     "Kangaroo": (4140, 3035),
     "Seaquest": (692, 42055),
 }
-PPO_ABLATIONS = {  # the change, its command, and games in which it can make a difference
-    "none": ("none", "ppo_scobot.py", "Pong Boxing Freeway Tennis Asterix Seaquest Skiing"),
-    "adam": ("Adam for SOAP", "ppo_scobot.py --no-soap", "Pong Boxing Asterix Seaquest"),
-    "persistence": ("fresh noise at every step", "ppo_scobot.py --persistence 0", "Pong Freeway Asterix Seaquest"),
-    "factored": ("an output for each action", "ppo_scobot.py --no-factored", "Pong Boxing Asterix Seaquest"),
-    "history": ("no history features", "benchmarks/ppo_ablations.py history", "Pong Boxing Asterix Seaquest"),
-    "raw": ("raw rewards", "ppo_scobot.py --no-norm-reward", "Pong Boxing Asterix Skiing"),
-    "linear": ("no square root", "benchmarks/ppo_ablations.py linear", "Boxing Asterix Seaquest Skiing"),
-    "sign": ("the sign for the square root", "benchmarks/ppo_ablations.py sign", "Boxing Asterix Seaquest Skiing"),
-    "aversion": ("loss aversion added", "benchmarks/ppo_ablations.py aversion", "Pong Boxing Tennis Skiing"),
+# SCoBots' best network, after 20M steps (Delfosse et al. 2024).
+SCOBOTS = {
+    "Pong": 17.5,
+    "Boxing": 97.1,
+    "Freeway": 32.9,
+    "Bowling": 137.5,
+    "Skiing": -6531,
+    "Tennis": 2.4,
+    "Asterix": 5080,
+    "Kangaroo": 4050,
+    "Seaquest": 2411,
 }
 ABLATIONS = {
     "nothing": "nothing",
@@ -103,7 +104,7 @@ SUREST = 3  # rules shown for each task
 PONG_PIXELS = "--detector pretrained/Pong --total-timesteps 2000000"
 BOXING_PIXELS = "--detector pretrained/Boxing --total-timesteps 1000000"
 HIDDEN = 64  # units in each of an actor's two layers
-SHAPES = {"pong": (36, 4), "boxing": (45, 18)}  # each actor's features and actions
+SHAPES = {"pong": (22, 4), "boxing": (23, 18)}  # each actor's features and actions
 SOLVED, MOST_GAMES = 400, 27  # the score for Montezuma's first room, and nine in ten of the 30 games
 
 Get = Callable[[Any], Any]  # a figure of a results.json
@@ -170,8 +171,9 @@ def mean_return(*path: str) -> Get:
     return lambda run: np.mean([*key(*path, "returns")(run).values()])
 
 
-def minutes(run: Any) -> float:
-    return run["train_seconds"] / 60
+def number_form(game: str) -> str:
+    """Large scores need no decimals."""
+    return "z,.1f" if abs(SCOBOTS[game]) < 200 else ",.0f"
 
 
 def network_size(inputs: int, actions: int) -> int:
@@ -213,25 +215,22 @@ class Report:
         mean = self.mean(map(name.format, SEEDS), get, form)
         return f"**{mean}** ({self.each(name, get, form)})"
 
-    def cost(self, name: str) -> list[str]:
-        """Steps and minutes: of each seed, if there are several."""
-        millions = self.one_or_each(name, lambda run: run["steps"] / 1e6)
-        return [millions, self.one_or_each(name, minutes, ".0f")]
+    def paper_pong(self) -> str:
+        row = [self.interval(["pong-paper"]), "19.0 ± 1.9"]
+        return markdown("`ppo_scobot.py --game Pong --pruned --paper`|Paper", [row])
+
+    def over_seeds(self, name: str, form: str) -> list[str]:
+        """The mean with its interval, and each seed's score. `name` has {} in place of the seed."""
+        seeds = " / ".join(self.one(name.format(seed), form=form) for seed in SEEDS)
+        return [self.interval(map(name.format, SEEDS), form), seeds]
 
     def scores(self) -> str:
-        runs = [
-            ("pong-paper", "--game Pong --pruned --paper", 25, "19.0 (25)"),
-            ("pong-{}", "--game Pong --pruned", 36, "19.0 (25)"),
-            ("boxing-{}", "--game Boxing", 45, "97.0 (46)"),
-            ("boxing-pruned", "--game Boxing --pruned", 31, "78.8 (8)"),
-            ("pong-pixels", f"--game Pong --pruned {PONG_PIXELS}", 36, "16.8 (25)"),
-            ("boxing-pixels", f"--game Boxing {BOXING_PIXELS}", 45, "65.0 (46)"),
-        ]
         rows = []
-        for name, flags, features, paper in runs:
-            ours = self.seeds(name) if "{}" in name else self.one(name)
-            rows.append([f"`{flags}`", features, *self.cost(name), ours, paper])
-        return markdown("`python ppo_scobot.py`|Features|Million steps|Minutes|Score|Paper (its features)", rows)
+        for game, (_, human) in PUBLISHED.items():
+            form = number_form(game)
+            ours = self.over_seeds(f"{game.lower()}-{{}}", form)
+            rows.append([game, *ours, format(SCOBOTS[game], form), format(human, form)])
+        return markdown("Game|Mean score (95% interval)|Each seed|SCoBots' best network|Human", rows)
 
     def crossed(self) -> str:
         rows = []
@@ -252,10 +251,9 @@ class Report:
         rows = []
         for game, published in PUBLISHED.items():
             name = f"plain-{game.lower()}-{{}}"
-            form = "z,.1f" if abs(published[0]) < 200 else ",.0f"
+            form = number_form(game)
             sizes = [self.each(name, key(size), "d") for size in ("rules", "conditions")]
-            seeds = " / ".join(self.one(name.format(seed), form=form) for seed in SEEDS)
-            scores = [self.interval(map(name.format, SEEDS), form), seeds]
+            scores = self.over_seeds(name, form)
             rows.append([game, *sizes, *scores, *(format(figure, form) for figure in published)])
         header = "Game|Rules|Conditions|Mean score (95% interval)|Each seed|Published rules|Human"
         return markdown(header, rows)
@@ -442,6 +440,19 @@ class Report:
             rows.append([label, *cells])
         header = "Agent|Steps until 27 score 400|With the evaluations' steps|400s, last agent|400s, kept agent|Score"
         header += "|Untrained meta-controller|Agreement"
+        return markdown(header, rows)
+
+    def speed(self) -> str:
+        path = self.folder / "speed.json"
+        games = json.loads(path.read_bytes()) if path.exists() else {}
+        rows = []
+        for game, run in games.items():
+            bare, ours = run["bare emulator, steps/s"], run["ours, steps/s"]
+            baseline = run["stable-baselines3, steps/s"]
+            pixels = run.get("ours from pixels, steps/s")
+            row = [game, f"{bare:,.0f}", f"{ours:,.0f}", f"{ours / bare:.0%}", f"{ours / baseline:.1f}"]
+            rows.append([*row, f"{run['ours, MB']:,}", f"{pixels / bare:.0%}" if pixels else ""])
+        header = "Game|Bare emulator|`ppo_scobot.py`|Its share|Times stable-baselines3|MB|Share from pixels"
         return markdown(header, rows)
 
     def scaling(self) -> str:

@@ -11,6 +11,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,31 +48,17 @@ class Args:
 
 Stages = list[list[Job]]  # the jobs of a stage are independent, and may need those of the stage before
 GAMES = ("Pong", "Boxing")
-PONG = "ppo_scobot.py --game Pong --pruned"
-BOXING = "ppo_scobot.py --game Boxing"
 
 
-def teachers() -> list[Job]:
+def training(game: str) -> str:
+    return "ppo_scobot.py --game Pong --pruned" if game == "Pong" else f"ppo_scobot.py --game {game}"
+
+
+def networks(games: Iterable[str], seeds: Iterable[int]) -> list[Job]:
     jobs = []
-    for name, command in ("pong", PONG), ("boxing", BOXING):
-        for seed in SEEDS:
-            jobs.append([(f"{name}-{seed}", f"{command} --seed {seed}")])
-    jobs.append([("pong-pixels", f"{PONG} {report.PONG_PIXELS}")])
-    jobs.append([("boxing-pixels", f"{BOXING} {report.BOXING_PIXELS}")])
+    for game, seed in itertools.product(games, seeds):
+        jobs.append([(f"{game.lower()}-{seed}", f"{training(game)} --seed {seed}")])
     return jobs
-
-
-def game_flags(game: str) -> str:
-    return "--game Pong --pruned" if game == "Pong" else f"--game {game}"
-
-
-def ppo_ablations() -> Stages:
-    jobs = []
-    for change, (_, script, games) in report.PPO_ABLATIONS.items():
-        for game in games.split():
-            command = f"{script} {game_flags(game)} --total-timesteps 400000 --eval-episodes 10 --num-states 0"
-            jobs.append([(f"ppo-{change}-{game.lower()}", command)])
-    return [jobs]
 
 
 def eclaire(name: str, agent: str, kinds: tuple[str, ...]) -> Job:
@@ -99,14 +86,12 @@ def detector(name: str, game: str, command: str = "space_moc.py") -> Job:
 
 
 def scores() -> Stages:
-    networks = teachers()
-    networks.append([("boxing-pruned", f"{BOXING} --pruned")])
-    networks.append([("pong-paper", f"{PONG} --paper")])
+    paper = [("pong-paper", f"{training('Pong')} --paper")]
     crossed = []
     for game in GAMES:
         name = game.lower()
         crossed.append([(f"cross-{name}", f"play.py --policy @{name}-1/agent.pt --detector pretrained/{game}")])
-    return [networks, crossed]
+    return [[*networks(report.PUBLISHED, SEEDS), paper], crossed]
 
 
 def detectors() -> Stages:
@@ -125,7 +110,7 @@ def extractions() -> Stages:
     jobs = []
     for name in map(str.lower, GAMES):
         jobs.append(eclaire(f"eclaire-{name}", f"{name}-1", ("rules", "tree")))
-    return [teachers(), jobs]
+    return [networks(GAMES, [1]), jobs]
 
 
 def plain() -> Stages:
@@ -149,13 +134,13 @@ def ablations() -> Stages:
 
 
 def audit() -> Stages:
-    networks = [[("freeway", report.FREEWAY)]]
+    freeway = [[("freeway", report.FREEWAY)]]
     jobs = []
     for row in report.AUDITS.values():
         jobs.append([(row.name, f"play.py --policy {row.policy} {row.change}")])
         if row.repair:
             jobs.append([(f"{row.name}-repaired", f"{row.repair} {row.change}")])
-    return [networks, jobs]
+    return [freeway, jobs]
 
 
 def table1(paper: bool) -> Stages:
@@ -171,7 +156,7 @@ def table1(paper: bool) -> Stages:
         ours = f"--game {game} --focus @table1-{cell}/focus.toml --total-timesteps 1000000"
         if cell == "boxing-pruned" and not paper:  # positions alone cannot foresee a punch; see the results page
             jobs.append([("table1-boxing-pruned-averse", f"ppo_scobot.py {ours}")])
-            ours += " --loss-aversion 1 --no-clip-reward"
+            ours += " --loss-aversion 1"
         for layers, source in itertools.product([2, 1], ["ram", "pixels"]):
             name = f"{prefix}-{cell}-{layers}-{source}"
             command = f"ppo_scobot.py {features if paper else ours} --hidden-layers {layers}"
