@@ -138,7 +138,7 @@ def confusion_matrix(pairs: list[Pair], classes: list[str]) -> dict[str, dict[st
 
 def on_moving_objects(frames: list[Frame]) -> list[Frame]:
     """The same frames without what stands still, like a ladder: a detector that learns from motion cannot see it."""
-    places = defaultdict(Counter[tuple[float, float]])  # of each class: how often it is at each
+    places: dict[str, Counter] = defaultdict(Counter)  # of each class: how often it is at each
     most = Counter[str]()  # of each class at once
     for frame in frames:
         most |= Counter(frame.true_classes.tolist())

@@ -339,7 +339,7 @@ def classify(args: Args, detector: tracker.Detector, data: dict[str, Any], path:
     found = find_objects(detector, data["frames"])
     centroids, cluster_of = k_means(found.encodings, k, args)
     truths = match_truths(found, data) if "classes" in data else None
-    numbered = [f"Kind{cluster + 1}_" for cluster in range(len(centroids))]
+    numbered: list[Any] = [f"Kind{cluster + 1}_" for cluster in range(len(centroids))]
     names = name_clusters(centroids, cluster_of, found, truths) if truths else numbered
 
     clusters, examples = describe(names, centroids, cluster_of, found, data["frames"], args.seed)

@@ -99,8 +99,6 @@ class Args:
     """the weight of the entropy bonus"""
     anneal_entropy: bool = True
     """let the entropy bonus fall linearly to 0"""
-    episodic_life: bool = False
-    """learn as if the game ended at each lost life"""
     norm_reward: bool = True
     """learn from the square root of each reward, standardised, so that one setting suits every game"""
     loss_aversion: float = 5.0
@@ -141,7 +139,6 @@ PAPER: dict[str, Any] = dict(
     anneal_clip=True,
     ent_coef=0.01,
     anneal_entropy=False,
-    episodic_life=True,
     norm_reward=False,
     loss_aversion=1.0,
     soap=False,
@@ -229,7 +226,7 @@ class Rollout(NamedTuple):
     rewards: Array
     terminated: Array
     truncated: Array
-    died: Array  # terminated or, with --episodic-life, short of a life
+    died: Array  # to the learner, an episode is one life
     next_obs: Array  # from before any reset
 
 
@@ -243,17 +240,17 @@ class Batch(NamedTuple):
     returns: Tensor
 
 
-def rollouts(agent: Agent, envs: VectorEnv, obs: Array, args: Args, seed: int) -> Iterator[Rollout]:
-    """Play on for ever, and hand over a rollout every --num-steps."""
+def rollouts(agent: Agent, envs: VectorEnv, obs: Array, num_steps: int, seed: int) -> Iterator[Rollout]:
+    """Play on for ever, and hand over a rollout every `num_steps`."""
     rng = np.random.default_rng(seed)
     while True:
         steps = []
-        for _ in range(args.num_steps):
+        for _ in range(num_steps):
             with torch.inference_mode():
                 logits = agent.actor(agent.normaliser(torch.from_numpy(obs))).numpy()
             actions = (logits + rng.gumbel(size=logits.shape)).argmax(-1)  # a sample of softmax(logits)
             next_obs, rewards, terminated, truncated, info = envs.step(actions)
-            died = terminated | (args.episodic_life & info["life_lost"])
+            died = terminated | info["life_lost"]
             steps.append((obs, actions, rewards, terminated, truncated, died, info["final_obs"]))
             obs = next_obs
         yield Rollout(*map(np.stack, zip(*steps, strict=True)))
@@ -360,7 +357,7 @@ def train(args: Args, focus: Focus, out: Path, resumed: Saved) -> "Progress":
             optimizer.load_state_dict(resumed["optimizer"])
         else:
             agent.normaliser.update(torch.from_numpy(obs))
-        playing = rollouts(agent, envs, obs, args, seed)
+        playing = rollouts(agent, envs, obs, args.num_steps, seed)
         saved_at = time.perf_counter()
         try:
             while progress.steps + args.num_envs * args.num_steps <= args.total_timesteps:

@@ -58,13 +58,11 @@ def test_a_lost_life_ends_the_learners_episode_and_not_the_logged_game(tmp_path)
     assert progress.returns.tolist() == [3] and progress.curve == []
 
 
-@pytest.mark.parametrize("paper", [False, True])
-def test_only_the_papers_episodes_end_at_a_lost_life(paper):
-    args = ppo.Args(paper=paper, num_steps=60)
+def test_a_rollout_marks_a_lost_life():
     envs = relations.VectorEnv(relations.Focus("Breakout", ["x(Player)"], ["FIRE"]), 1)
     obs, _ = envs.reset(seed=0)
-    played = next(ppo.rollouts(ppo.Agent(1, 1, args), envs, obs, args, 0))
-    assert played.died.any() == paper and not played.terminated.any()
+    played = next(ppo.rollouts(ppo.Agent(1, 1, ppo.Args()), envs, obs, 60, 0))
+    assert played.died.any() and not played.terminated.any()
 
 
 def test_clipped_loss_by_hand():
