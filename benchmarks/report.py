@@ -62,22 +62,6 @@ ABLATIONS = {
     "large-moves": "the four large moves",
 }
 ABLATED_GAMES = ("Bowling", "Skiing")
-DETECTOR_ABLATIONS = {  # what is left out, and the command
-    "nothing": ("nothing", "space_moc.py"),
-    "elbo": ("the ELBO", "benchmarks/detector_ablations.py elbo"),
-    "continuity": ("continuity", "benchmarks/detector_ablations.py continuity"),
-    "moc": ("motion and continuity: plain SPACE", "space_moc.py --no-moc"),
-    "pixel-losses": ("losses in pixels", "space_moc.py --no-pixel-losses"),
-    "hard-examples": ("hard examples", "space_moc.py --no-hard-examples"),
-    "jitter": ("the shifting grid", "space_moc.py --jitter 0"),
-    "motion-floor": ("the floor under motion's weight", "space_moc.py --motion-floor 0"),
-    "neighbours": ("teaching neighbouring cells", "benchmarks/detector_ablations.py neighbours"),
-    "merging": ("merging duplicates", "benchmarks/detector_ablations.py merging"),
-    "colours": ("splitting motion by colour", "benchmarks/detector_ablations.py colours"),
-    "resting": ("objects at rest", "benchmarks/detector_ablations.py resting"),
-    "integers": ("8-bit integers", "space_moc.py --no-quantise"),
-}
-DETECTOR_ABLATED_GAMES = ("Tennis", "Bowling")
 SHIPPED_SEEDS = {"Boxing": 3, "Bowling": 2, "Tennis": 2}  # the seed of the rules in pretrained/, where it is not 1
 # The NSRL paper's Table 2, in the order of nsrl_blocks.py's rows.
 TABLE_2 = {
@@ -101,8 +85,6 @@ TABLE_4 = (
     "On(X,Z) ∧ GoalOn(Z,W) ∧ On(W,V) ∧ On(V,Y)",
 )
 SUREST = 3  # rules shown for each task
-PONG_PIXELS = "--detector pretrained/Pong --total-timesteps 2000000"
-BOXING_PIXELS = "--detector pretrained/Boxing --total-timesteps 1000000"
 HIDDEN = 64  # units in each of an actor's two layers
 SHAPES = {"pong": (22, 4), "boxing": (23, 18)}  # each actor's features and actions
 SOLVED, MOST_GAMES = 400, 27  # the score for Montezuma's first room, and nine in ten of the 30 games
@@ -309,13 +291,13 @@ class Report:
             table += f"\n\nWith `--paper`:\n\n{self.table1('table1-paper')}"
         return table
 
-    def unseen(self) -> str:
+    def pixels(self) -> str:
         rows = []
-        for game, published in ("freeway", 32.9), ("bowling", 137.5):
-            f_score = self.one(f"det-{game}-1-random", key("f_score"), ".3f")
-            rows.append([game.title(), f_score, self.one(f"{game}-pixels"), published])
-        header = "Game|Detector's F-score|Network|SCoBots' network"
-        return markdown(header, rows)
+        for game in "Pong", "Boxing", "Freeway", "Bowling":
+            name = f"{game.lower()}-pixels"
+            f_score = self.one(f"det-{game.lower()}-1-random", key("f_score"), ".3f")
+            rows.append([game, f_score, self.one(name, lambda run: run["steps"] / 1e6), self.one(name)])
+        return markdown("Game|Detector's F-score|Million steps|Network", rows)
 
     def detectors(self) -> str:
         hardest = {

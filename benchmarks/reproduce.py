@@ -23,7 +23,7 @@ import tyro
 from report import ROOT, SEEDS
 
 Table = Literal[
-    "scores", "detectors", "eclaire", "plain", "ablations", "audit", "table1", "unseen", "blocks", "montezuma"
+    "scores", "detectors", "eclaire", "plain", "ablations", "audit", "table1", "pixels", "blocks", "montezuma"
 ]
 Job = list[tuple[str, str]]  # runs in order, as a name and a command. In a command, @name is that run's folder.
 
@@ -66,22 +66,11 @@ def eclaire(name: str, agent: str, kinds: tuple[str, ...]) -> Job:
     return [(name, f"eclaire.py --network @{agent}/agent.pt"), *plays]
 
 
-def clips() -> list[Job]:
-    """Of each game's pretrained rules: some to learn from, and others to be scored on."""
-    jobs = []
-    for game in report.PUBLISHED:
-        command = f"play.py --policy pretrained/{game}/rules.txt --episodes 0"
-        jobs.append([(f"clips-{game.lower()}", f"{command} --save-frames 2500 --random-share 0.25 --seed 101")])
-        jobs.append([(f"held-out-{game.lower()}", f"{command} --save-frames 500 --seed 201")])
-    return jobs
-
-
-def detector(name: str, game: str, command: str = "space_moc.py") -> Job:
-    frames = f"--frames @clips-{game.lower()}/frames.npz"
+def detector(name: str, game: str, flags: str = "") -> Job:
     return [
-        (name, f"{command} {frames}"),
-        (f"{name}-clusters", f"kmeans_classifier.py --detector @{name} {frames}"),
-        (f"{name}-score", f"eval_detector.py --detector @{name} --frames @held-out-{game.lower()}/frames.npz"),
+        (name, f"space_moc.py --game {game} {flags}"),
+        (f"{name}-clusters", f"kmeans_classifier.py --detector @{name}"),
+        (f"{name}-random", f"eval_detector.py --detector @{name}"),
     ]
 
 
@@ -95,15 +84,19 @@ def scores() -> Stages:
 
 
 def detectors() -> Stages:
-    return [clips(), [detector(f"det-{game.lower()}", game) for game in report.PUBLISHED]]
-
-
-def detector_ablations() -> Stages:
-    jobs = []
-    for part, game in itertools.product(report.DETECTOR_ABLATIONS, report.DETECTOR_ABLATED_GAMES):
-        _, command = report.DETECTOR_ABLATIONS[part]
-        jobs.append(detector(f"det-{game.lower()}-without-{part}", game, f"{command} --steps 2000"))
-    return [clips(), jobs]
+    clips = []
+    for game in GAMES:
+        command = f"play.py --policy pretrained/{game}/agent.pt --episodes 0 --save-frames 500"
+        clips.append([(f"clips-{game.lower()}", command)])
+    jobs = [detector("plain-pong", "Pong", "--no-moc")]
+    for game, seed in itertools.product([*GAMES, "Skiing"], SEEDS):
+        name = f"det-{game.lower()}-{seed}"
+        job = detector(name, game, f"--seed {seed}")
+        if game in GAMES:  # which have an agent
+            frames = f"@clips-{game.lower()}/frames.npz"
+            job.append((f"{name}-agent", f"eval_detector.py --detector @{name} --frames {frames}"))
+        jobs.append(job)
+    return [clips, jobs]
 
 
 def extractions() -> Stages:
@@ -166,8 +159,11 @@ def table1(paper: bool) -> Stages:
     return [focuses, jobs]
 
 
-def unseen() -> Stages:
-    jobs = [[("bowling-ram", "ppo_scobot.py --game Bowling --pruned --total-timesteps 1000000")]]
+def pixels() -> Stages:
+    jobs = []
+    for game, steps in ("Pong", 2_000_000), ("Boxing", 1_000_000):
+        command = f"{training(game)} --detector pretrained/{game} --total-timesteps {steps}"
+        jobs.append([(f"{game.lower()}-pixels", command)])
     for game in "Freeway", "Bowling":
         name = game.lower()
         agent = f"{name}-pixels", f"ppo_scobot.py --game {game} --detector @det-{name}-1"
@@ -207,7 +203,7 @@ def stages(table: Table, paper: bool) -> Stages:
         "ablations": ablations(),
         "audit": audit(),
         "table1": table1(paper),
-        "unseen": unseen(),
+        "pixels": pixels(),
         "blocks": blocks(),
         "montezuma": montezuma(),
     }
