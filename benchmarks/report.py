@@ -431,10 +431,9 @@ class Report:
         for game, run in games.items():
             bare, ours = run["bare emulator, steps/s"], run["ours, steps/s"]
             baseline = run["stable-baselines3, steps/s"]
-            pixels = run.get("ours from pixels, steps/s")
             row = [game, f"{bare:,.0f}", f"{ours:,.0f}", f"{ours / bare:.0%}", f"{ours / baseline:.1f}"]
-            rows.append([*row, f"{run['ours, MB']:,}", f"{pixels / bare:.0%}" if pixels else ""])
-        header = "Game|Bare emulator|`ppo_scobot.py`|Its share|Times stable-baselines3|MB|Share from pixels"
+            rows.append([*row, f"{run['ours, MB']:,}"])
+        header = "Game|Bare emulator|`ppo_scobot.py`|Its share|Times stable-baselines3|MB"
         return markdown(header, rows)
 
     def scaling(self) -> str:
