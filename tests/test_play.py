@@ -82,6 +82,13 @@ def test_the_pretrained_agents_win(tmp_path, game, least, pixels):
     assert results(tmp_path)["returns"][0] >= least and results(tmp_path)["cut_off"] == [False]
 
 
+@pytest.mark.parametrize("path", sorted(PRETRAINED.glob("*/rules.txt")), ids=lambda path: path.parent.name)
+def test_each_game_has_a_network_with_the_default_features(path):
+    game = path.parent.name
+    _, focus, _ = relations.load_policy(path.with_name("agent.pt"))
+    assert focus == relations.make_focus(game, pruned=game == "Pong")
+
+
 def test_random_play_loses_whether_or_not_it_is_filmed(tmp_path, monkeypatch):
     monkeypatch.setattr(tracker, "MAX_FRAMES", 1600)  # 400 steps
     play.main(play.Args(game="pong", episodes=1, out=tmp_path / "a"))
