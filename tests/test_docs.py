@@ -14,7 +14,7 @@ SMALL = {
     "tracker.py": "--steps 5",
     "relations.py": "",
     "space_moc.py": "--sequences 32 --steps 40",
-    "kmeans_classifier.py": "--num-frames 40",
+    "kmeans_classifier.py": "--num-frames 40 --clusters 8",
     "eval_detector.py": "--num-frames 20",
     "ppo_scobot.py": "--num-envs 2 --num-steps 32 --minibatch-size 64 --total-timesteps 64 --eval-episodes 0 "
     "--num-states 100 --workers 1",

@@ -185,7 +185,7 @@ def test_ppo_agrees_with_ppo_scobots():
     rng = np.random.default_rng(0)
     rewards, values = rng.normal(size=(2, 30, 1))
     last = np.arange(30)[:, None] % 10 == 9
-    rollout = ppo_scobot.Rollout(None, None, rewards=rewards, terminated=last, truncated=last, next_obs=None)
+    rollout = ppo_scobot.Rollout(None, None, rewards=rewards, terminated=last, truncated=last, died=last, next_obs=None)
     theirs = ppo_scobot.gae(rollout, values, np.roll(values, -1), 0.99, 0.95)
     np.testing.assert_allclose(blocks.gae(rewards[:, 0], values[:, 0], last[:, 0]), theirs[:, 0])
     ratio, advantages = torch.tensor(rewards).exp(), torch.tensor(values)
