@@ -377,7 +377,7 @@ def train(args: Args, focus: Focus, out: Path, resumed: Saved) -> "Progress":
 
 
 def keep_best(best: Saved, policy: Saved, focus: Focus, args: Args) -> Saved:
-    """Give a policy a trial, and return it with its score if that is the best so far (A.3.2)."""
+    """Give a policy a trial, and return it with its score if that is the best so far."""
     network = relations.Network(policy | {"features": focus.features, "actions": focus.actions})
     returns = relations.score(focus, network, TRIAL_GAMES, TRIAL_SEEDS + args.seed, args.workers)
     score = float(np.mean(returns))
@@ -472,7 +472,7 @@ class Progress:
         self.steps = resumed.get("steps", 0)
         self.seconds = resumed.get("seconds", 0.0)
         self.curve = resumed.get("curve", [])  # the returns of the games that ended in each rollout
-        self.best = resumed.get("best", {})  # of the policies that have had a trial
+        self.best = resumed.get("best", {}) if args.eval_every else {}  # of the policies that have had a trial
         self.total = args.total_timesteps
         self.start = time.perf_counter() - self.seconds
         self.returns = np.zeros(args.num_envs)

@@ -40,7 +40,7 @@ PERCENTILES = (2.5, 97.5)  # a 95% interval
 CURVE_POINTS = 50  # a longer curve is averaged down to this many
 # Flags that do not change what a run learns, or how well it plays.
 IGNORED = {"seed", "out", "workers", "resume", "export", "trace", "save_frames", "hide_each"}
-IGNORED |= {"gif", "gif_start", "gif_game", "gif_steps"}
+IGNORED |= {"num_states", "gif", "gif_start", "gif_game", "gif_steps"}
 INPUTS = ("policy", "network", "load", "states", "focus", "detector")  # flags that may name what another run wrote
 PLAYED = ("game", "variant", "hidden")  # what play.py records beside its flags
 
