@@ -449,9 +449,14 @@ def class_of(name: str) -> str:
 def default_features(objects: Names) -> Names:
     """The game as the player, who is first, sees it. Each offset is from the player, and so has only one name."""
     player, *others = objects
+    singles = [(name,) for name in objects]
     pairs = [(player, other) for other in others]
-    gaps = [(player, a, b) for a, b in itertools.pairwise(others) if class_of(a) == class_of(b)]
-    by_arity: list[Sequence[Sequence[str]]] = [[()], [(name,) for name in objects], pairs, gaps]
+    gaps = []
+    for nearer, further in itertools.pairwise(others):
+        if class_of(nearer) == class_of(further):
+            gaps.append((player, nearer, further))
+    no_objects = [()]
+    by_arity: list[Any] = [no_objects, singles, pairs, gaps]
 
     features = []
     for relation in "x", "y", "vx", "vy", "dx", "dy", *OUR_RELATIONS:
