@@ -147,7 +147,11 @@ class Truths(NamedTuple):
 
 def match_truths(found: Found, data: dict[str, Any]) -> Truths:
     count = len(found.frame)
-    truths = Truths(np.full(count, None), np.zeros((count, 4)), np.zeros(count))
+    truths = Truths(
+        classes=np.full(count, None),
+        offsets=np.zeros((count, 4)),
+        orientations=np.zeros(count),
+    )
     for frame, classes in enumerate(data["classes"]):
         here = np.flatnonzero(found.frame == frame)
         real = np.flatnonzero(classes != "")  # the others are padding

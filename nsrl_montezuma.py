@@ -1039,7 +1039,8 @@ class RamFeatures(nn.Module):
         frequencies = 2 * math.pi / torch.tensor(WAVELENGTHS, device=obs.device)
         phases = (positions[:, :, None] * frequencies).flatten(1)  # [N, 24]
         held = nn.functional.one_hot(action, len(ACTIONS))
-        return torch.cat([phases.sin(), phases.cos(), skull_speed[:, None], held], dim=1)
+        waves = torch.cat([phases.sin(), phases.cos()], dim=1)
+        return torch.cat([waves, skull_speed[:, None], held], dim=1)
 
 
 def ram_controller() -> nn.Sequential:

@@ -570,7 +570,8 @@ def saved_settings(out: Path | None) -> dict[str, Any]:
     if not out:
         raise ValueError("--resume needs --out, the folder of the run to continue")
     checkpoint = load(Path(out, "agent.pt"))
-    settings = {name: value for name, value in checkpoint["training"]["args"].items() if hasattr(Args, name)}
+    saved = checkpoint["training"]["args"]
+    settings = {name: value for name, value in saved.items() if hasattr(Args, name)}
     settings["detector"] = Focus.read_from(Path(out), checkpoint).detector  # from wherever the run is now
     settings["workers"] = None  # this may be another machine
     return settings

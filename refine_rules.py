@@ -193,11 +193,13 @@ class Mutations:
     def is_telling(self, word: Word) -> bool:
         """A constant tells nothing, and an offset to something that stands still only repeats the player's position."""
         values = self.values[word.feature]
+        if values.std() == 0:
+            return False
         if word.kind in RELATIVE and word.axis:
             values = self.values[f"{word.axis}({word.subject})"]
         if word.kind != YES_NO:  # or a width would stand in for presence
             values = values[self.presence(word.subject)]
-        return len(np.unique(values)) > 1 and bool(self.values[word.feature].std() > 0)
+        return len(np.unique(values)) > 1
 
     def presence(self, subject: str) -> np.ndarray:
         """Whether the object is there, in each state."""
@@ -209,7 +211,9 @@ class Mutations:
         used = rules.features_used(lists)
         others = [word for word in self.words if word.subject != self.player] or self.words
         familiar = [word for word in others if word.feature in used]
-        subjects = [word.subject for word in (familiar if familiar and self.rng.random() < 0.5 else others)]
+        if familiar and self.rng.random() < 0.5:
+            others = familiar
+        subjects = [word.subject for word in others]
         seen = {subject: 1 + self.presence(subject).sum() for subject in set(subjects)}  # what is rare matters less
         (self.subject,) = self.rng.choices(subjects, [seen[subject] for subject in subjects])
         self.topic = [word for word in self.words if word.subject in (self.player, self.subject)]
@@ -254,10 +258,10 @@ class Mutations:
         for word in chosen:
             pixels = round(self.scale(6, 40))
             close.append(Condition((Term(word.feature),), "<", pixels))
-        there = [
-            Condition((Term(word.feature),), YES) for word in self.topic if word.feature == f"present({self.subject})"
-        ]
-        return (*close, *there)  # an absent object's distance is 0
+        for word in self.topic:
+            if word.feature == f"present({self.subject})":  # an absent object's distance is 0
+                close.append(Condition((Term(word.feature),), YES))
+        return tuple(close)
 
     def lined_up(self) -> Premise:
         """No rule about some sum holds: the player has got to where those rules were steering."""
@@ -270,9 +274,10 @@ class Mutations:
         """When to act: on anything, or when something is near."""
         state = self.rng.randrange(len(self.states))
         words = [word for word in self.topic if word.kind != AIM] or self.topic
-        first, second = (self.condition(self.rng.choice(words), state) for _ in range(2))
-        choices = [(first,), (first,), (first, second), self.near(), (*self.near(), first)]
-        return self.rng.choice(choices) or (first,)
+        one = (self.condition(self.rng.choice(words), state),)
+        another = (self.condition(self.rng.choice(words), state),)
+        choices = [one, one, one + another, self.near(), self.near() + one]
+        return self.rng.choice(choices) or one
 
     def ahead(self, word: Word) -> tuple[Term, ...]:
         """A position or offset as it is now, or as it will be if the player or the object keeps moving."""
@@ -307,8 +312,11 @@ class Mutations:
 
     def steer(self, listed: Rules, control: str) -> Rules:
         """Move to a place or an object: always, or as an exception to the other rules."""
-        words = [word for word in self.topic if word.axis == AXES[control]]
-        words = [word for word in words if word.kind in ([POSITION] if word.subject == self.player else [OFFSET, AIM])]
+        words = []
+        for word in self.topic:
+            own_position = word.kind == POSITION and word.subject == self.player
+            if word.axis == AXES[control] and (own_position or word.kind in (OFFSET, AIM)):
+                words.append(word)
         if not words:
             return listed
         word = self.rng.choice(words)
@@ -374,7 +382,9 @@ class Mutations:
         """Move every threshold on one sum alike, in all the lists: to aim elsewhere, and to fire there too."""
         chosen = self.rng.choice(self.known)
         step = self.step(chosen.terms)
-        return tuple(each._replace(rules=with_steps(each.rules, chosen, step, step)) for each in lists)
+        for i, rule_list in enumerate(lists):
+            lists = with_list(lists, i, with_steps(rule_list.rules, chosen, step, step))
+        return lists
 
     def look_ahead(self, listed: Rules, control: str) -> Rules:
         """Change how far a sum looks ahead, wherever it stands in the list."""
@@ -551,20 +561,27 @@ class Population:
         error = self.noise / math.sqrt(len(member.returns) + further_games)
         return fmean(member.returns) - self.price * member.cost + errors * error
 
+    def pessimistic(self, member: Candidate) -> float:
+        return self.bound(member, -CAUTION)
+
     def ranking(self) -> list[Candidate]:
         """The best first, by a cautious estimate; of equals, the shortest."""
-        return sorted(self.members.values(), key=lambda member: (-self.bound(member, -CAUTION), member.cost))
+        shortest_first = sorted(self.members.values(), key=lambda member: member.cost)
+        return sorted(shortest_first, key=self.pessimistic, reverse=True)
 
     def promising(self, playing: list[Candidate]) -> Candidate | None:
         """The policy with the best hope of being the best (an upper confidence bound), unless the leader is safe."""
 
-        def hope(member: Candidate) -> float:
+        def optimistic(member: Candidate) -> float:
             return self.bound(member, 1, playing.count(member))
 
         ranking = self.ranking()
         uncertain = [member for member in ranking if len(member.returns) + playing.count(member) < MOST_GAMES]
-        best = max(uncertain, key=hope, default=None)
-        if best and (hope(best) > self.bound(ranking[0], -CAUTION) or best is ranking[0]):
+        if not uncertain:
+            return None
+        leader = ranking[0]
+        best = max(uncertain, key=optimistic)
+        if best is leader or optimistic(best) > self.pessimistic(leader):
             return best
         return None
 
@@ -639,9 +656,10 @@ class Search:
 
     def advisers_actions(self, features: np.ndarray, last: np.ndarray) -> np.ndarray:
         assert self.problem.adviser
-        network, its = self.problem.adviser
-        chosen = network(features[:, : len(its.features)])
-        return np.array([self.focus.actions.index(its.actions[action]) for action in chosen])
+        network, network_focus = self.problem.adviser
+        chosen = network(features[:, : len(network_focus.features)])
+        names = [network_focus.actions[action] for action in chosen]
+        return np.array([self.focus.actions.index(name) for name in names])
 
     def first_states(self, player: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> list[np.ndarray]:
         """The beginnings of a few games, to take the first numbers from."""
@@ -785,9 +803,10 @@ class Search:
     def step(self) -> None:
         """One step of every game."""
         actions = np.full(EMULATORS, -1)  # paused
+        legal = tuple(self.focus.actions)
         for emulator, game in self.games.items():
             values = dict(zip(self.focus.features, self.features[emulator].tolist(), strict=True))
-            actions[emulator] = rules.decide(game.candidate.lists, values, self.focus.game, tuple(self.focus.actions))
+            actions[emulator] = rules.decide(game.candidate.lists, values, self.focus.game, legal)
         self.recent.append(self.features[self.rng.choice(list(self.games))])
         self.features, rewards, terminated, truncated, _ = self.envs.step(actions)
         self.steps += len(self.games)
@@ -1023,7 +1042,10 @@ def save_smaller(out: Path, args: Args, problem: Problem, population: Population
     folder.mkdir(exist_ok=True)
     for outdated in folder.glob("rules-*.txt"):
         outdated.unlink()
-    best = {rules.size(member.lists)["rules"]: member.lists for member in reversed(population.ranking())}
+    best: dict[int, Lists] = {}
+    for member in population.ranking():
+        count = len(rules.all_rules(member.lists))
+        best.setdefault(count, member.lists)
     for count, lists in best.items():
         if 0 < count < rules.size(winner)["rules"]:
             text = rules.to_text(problem.file(lists, folder, args.seed))
@@ -1112,7 +1134,8 @@ def describe(policy: rules.Policy, without: list[Returns]) -> list[dict[str, Any
     parts = []
     for (_, listed, _), fired in zip(policy.file.lists, policy.fired, strict=False):
         for rule, count in zip(listed, fired, strict=False):
-            parts.append({"rule": rules.rule_text(rule), "share": count / max(fired.sum(), 1)})
+            share = count / max(fired.sum(), 1)
+            parts.append({"rule": rules.rule_text(rule), "share": share})
     return [part | {"without": returns.figures()} for part, returns in zip(parts, without, strict=True)]
 
 
@@ -1174,9 +1197,7 @@ def main(args: Args) -> None:
         save_results(out, args, **rules.size(winner), **returns.figures(), parts=parts, **figures)
     print(rules.to_text(file, [note(part) for part in parts]))
     if returns:
-        print(
-            f"The scores without a rule are of {TRIAL_GAMES} games, which give {fmean(with_all):.1f} with every rule."
-        )
+        print(f"The scores without a rule are of {TRIAL_GAMES} games, which give {fmean(with_all):.1f} with them all.")
         print(returns.summary())
     print(f"Next: python play.py --policy {quote(out / 'rules.txt')} --gif")
 

@@ -592,7 +592,9 @@ class FeatureGames:
         self.controls = np.array(controls, float).T  # [5, actions]
         self.past = np.zeros((len(self.controls) + 1, MEMORY, count, 1))  # the controls and the reward, as in Scene
         walls = WALLS.get(focus.game, (0, focus.floor or tracker.screen_height(focus.game)))
-        headings = HEADINGS.get(focus.game, (0, 0)) if self.games.source.oriented else (0, 0)
+        headings = (0.0, 0.0)
+        if self.games.source.oriented:
+            headings = HEADINGS.get(focus.game, headings)
         self.scene = Scene(walls, headings, *self.past)
 
         # Group the features by relation, so that each function runs once a step, on all of its objects together.

@@ -595,7 +595,8 @@ class Detector:
         if metadata.get("format", "1") != "1":
             raise ValueError(f"{path} has format {metadata['format']!r}, and this release reads format 1")
         n_by_k = presence.shape
-        if len(n_by_k) != 2 or boxes.shape != (*n_by_k, 4) or encodings.shape[:-1] != n_by_k:
+        shapes_agree = boxes.shape == (*n_by_k, 4) and encodings.shape[:-1] == n_by_k
+        if presence.ndim != 2 or not shapes_agree:
             shapes = f"{boxes.shape}, {presence.shape} and {encodings.shape}"
             raise ValueError(f"{path} must give boxes [N, K, 4], presence [N, K] and encodings [N, K, D], not {shapes}")
         if np.isnan(presence).any():
