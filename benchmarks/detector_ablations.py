@@ -1,0 +1,33 @@
+"""space_moc.py with one of its parts left out. The other flags are that script's own.
+
+python benchmarks/detector_ablations.py continuity --game Pong
+"""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+import space_moc
+from space_moc import total_loss
+
+# For each part that has no flag, the values that turn it off.
+PARTS: dict[str, dict[str, Any]] = {
+    "elbo": {"total_loss": lambda terms, lam, args: total_loss(terms | {"elbo": 0 * terms["elbo"]}, lam, args)},
+    "continuity": {"CONTINUITY_COEF": 0},
+    "neighbours": {"NEIGHBOUR_SHARE": 0},
+    "merging": {"merge_duplicates": lambda boxes, p: p},
+    "colours": {"colour_groups": lambda frames, scenery: {}},
+    "resting": {"empty_scene": lambda mode, frames: mode},
+}
+
+if __name__ == "__main__":
+    if len(sys.argv) < 2 or sys.argv[1] not in PARTS:
+        sys.exit(f"error: first name the part to leave out: {', '.join(PARTS)}")
+    for name, value in PARTS[sys.argv.pop(1)].items():
+        setattr(space_moc, name, value)
+    try:
+        space_moc.main(space_moc.parse_args())
+    except (ValueError, OSError) as error:
+        sys.exit(f"error: {error}")
