@@ -10,8 +10,8 @@ and appearance; a mixture of components explains the background. MOC (Delfosse e
 are where the picture differs from its usual self, and an object's code persists from frame to frame.
 
 Departures from the paper. By default: a small network on the unresized frame; only the likeliest cells are decoded;
-hard clips are shown more often, under a shifting grid; and motion is scored by cross-entropy and in pixels, and never
-quite switches off. With `--paper` too: the likelihood is estimated on sampled pixels; the background has no LSTM;
+and motion is scored by cross-entropy and in pixels, and never quite switches off.
+With `--paper` too: the likelihood is estimated on sampled pixels; the background has no LSTM;
 layers are plain stacks with BatchNorm and ReLU, trained by Adam; motion boxes are split by colour; duplicate
 boxes are merged; λ_α is 5, not 100; η is unused; continuity looks 20 pixels, not 3 x 3 cells; the foreground's colour
 is divided by α; gradients are clipped at 1e5, not 1; and BatchNorm sees only the clips that fit in memory at once.
@@ -97,10 +97,6 @@ class Args:
     """let the step sizes fall linearly to 0"""
     pixel_losses: bool = True
     """score presence by cross-entropy and boxes in pixels, not both by the paper's squared error"""
-    hard_examples: bool = True
-    """show clips more often while the model gets them wrong: a ball touching a paddle is rare, and matters most"""
-    jitter: int = 4
-    """the most pixels by which the grid is shifted up or down in training"""
     motion_floor: float = 0.1
     """the least weight that the schedule may give to motion"""
     slack: float = 1.25
@@ -137,8 +133,6 @@ PAPER: dict[str, Any] = {
     "learning_rate": 3e-5,
     "anneal_lr": False,
     "pixel_losses": False,
-    "hard_examples": False,
-    "jitter": 0,
     "motion_floor": 0.0,
     "pong_slack": 1.5,
     "architecture": "paper",
@@ -470,7 +464,6 @@ class Space(nn.Module):
         super().__init__()
         self.architecture = architecture = ARCHITECTURES[args.architecture]
         self.scale_prior_std = args.scale_prior_std
-        self.jitter = 0  # ours: in training, the grid slides this many pixels, so that one frame teaches many places
 
         # The foreground. The head gives each cell a presence, five means and five spreads.
         self.image_encoder = encoder(architecture.image_encoder)
@@ -510,17 +503,8 @@ class Space(nn.Module):
     def background_parameters(self) -> list[nn.Parameter]:
         return [self.background_pictures, *self.background_encoder.parameters(), *self.background_decoder.parameters()]
 
-    @property
-    def centres(self) -> Tensor:
-        """Where the cells are on the screen, [cells, 2]."""
-        if self.training:
-            return self.grid - self.grid.new_tensor([0, self.jitter])
-        return self.grid
-
     def encode_cells(self, frames: Tensor) -> Cells:
         """From frames [N, 210, 160, 3]."""
-        if self.training:
-            frames = frames.roll(self.jitter, dims=1)
         images = frames.permute(0, 3, 1, 2).float()  # BatchNorm takes care of the scale
         if self.architecture.image_size != (HEIGHT, WIDTH):
             images = F.interpolate(images, self.architecture.image_size, mode="bilinear")
@@ -532,7 +516,7 @@ class Space(nn.Module):
     def boxes(self, cells: Tensor, latents: Tensor) -> Tensor:
         """Equation 1: the latents [N, K, 5] of the given cells [N, K], as boxes [N, K, 4]."""
         shift = MAX_SHIFT * self.cell_size * latents[..., SHIFT].tanh()
-        centre = self.centres[cells] + shift
+        centre = self.grid[cells] + shift
         size = self.screen * latents[..., SCALE].sigmoid()
         return torch.cat([centre, size], -1)
 
@@ -671,6 +655,7 @@ MOTION_COEF = 100  # λ_M
 CONTINUITY_COEF = 10  # λ_OC
 PRESENCE_COEF = 1000  # λ_pres
 WHERE_COEF = 10_000  # λ_where
+PIXEL_COEF = 0.04  # ours: what a pixel of error in a box adds to L_where
 ALPHA_COEF = 5  # λ_α, as in the authors' code; Table 2 says 100
 MATCH_COEF = 5  # β_differ
 GAP_TOLERANCE = 0.1  # β_mismatch
@@ -678,31 +663,16 @@ GAP_COEF = 0.1
 MISSED_GAP = 10  # the gap of a motion box in a frame where the model finds nothing
 PAPER_CELLS = 256  # the schedule is written for means over this many cells
 NEIGHBOURHOOD = 20  # how far continuity looks along each axis, in pixels
-NEAREST_CELLS = 4  # how many cells a motion box teaches; in the paper, one
-OWN = 0  # of those, the cell that holds its centre
 
 
-class Motion(NamedTuple):
-    """What the motion boxes ask of the cells."""
-
-    moving: Tensor  # [N, cells]: 1 where a cell holds a motion box's centre, and otherwise 0
-    nearest: Tensor  # [N, M, NEAREST_CELLS]: the cells nearest each box
-    taught: Tensor  # [N, M, NEAREST_CELLS]: whether the box teaches that cell
-
-
-def motion_cells(centres: Tensor, targets: Tensor) -> Motion:
-    """Assign motion boxes [N, M, 4] to the cells with these centres [cells, 2]."""
+def motion_cells(centres: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """The cell [N, M] of each motion box [N, M, 4]; and [N, cells], which is 1 in those cells and otherwise 0."""
     real = targets[..., W] > 0  # the rest is padding
     nudged = targets[..., CENTRE] + 0.2  # sprites often sit exactly on a border, and should always fall the same way
-    distances = torch.cdist(nudged, centres[None])  # [N, M, cells]
-    nearest = distances.topk(NEAREST_CELLS, largest=False).indices
+    nearest = torch.cdist(nudged, centres[None]).argmin(-1)
     boxes_in_cell = targets.new_zeros(len(targets), len(centres))
-    boxes_in_cell.scatter_add_(1, nearest[..., OWN], real.float())
-
-    # Ours: a box also teaches its neighbours, so that they agree if they fire, but not those that hold another object.
-    taught = boxes_in_cell.gather(1, nearest.flatten(1)).view_as(nearest) == 0
-    taught[..., OWN] = True
-    return Motion(boxes_in_cell.clamp(max=1), nearest, taught & real[..., None])
+    boxes_in_cell.scatter_add_(1, nearest, real.float())
+    return nearest, boxes_in_cell.clamp(max=1)
 
 
 def paper_units(boxes: Tensor) -> Tensor:
@@ -758,16 +728,16 @@ def schedule(gap: float, predicted: float, moving: float, variance: float, slack
 
 def losses(
     model: Space, clips: Tensor, targets: Tensor, background: Tensor, glimpses: int, progress: float, args: Args
-) -> tuple[dict[str, Tensor], Tensor]:
-    """The loss's terms and the schedule's inputs, summed over clips; and each clip's difficulty [clips].
+) -> dict[str, Tensor]:
+    """The loss's terms and the schedule's inputs, summed over clips.
 
     `clips` is [clips, T, 210, 160, 3], and `targets` holds their motion boxes, [clips, T, M, 4].
     """
     by_clip = clips.shape[:2]
     frames = clips.flatten(0, 1)  # [N, 210, 160, 3]
     targets = targets.flatten(0, 1)  # [N, M, 4]
-    motion = motion_cells(model.centres, targets)
-    hints = motion.moving if args.moc else torch.zeros_like(motion.moving)
+    nearest, moving = motion_cells(model.grid, targets)
+    hints = moving if args.moc else torch.zeros_like(moving)
     found = model.infer(frames, hints, glimpses, progress)
     z = found.z
 
@@ -779,15 +749,15 @@ def losses(
     elbo = (importance * log_p).sum() - found.kl
 
     # Equation 5: motion supervises presence, boxes and α.
-    cells = motion.nearest.flatten(1)
-    boxes = model.boxes(cells, pick(found.cells.mean, cells))
-    error = boxes.view(*motion.nearest.shape, 4) - targets[:, :, None]  # [N, M, NEAREST_CELLS, 4], in pixels
-    error = error.masked_fill(~motion.taught[..., None], 0)
+    error = model.boxes(nearest, pick(found.cells.mean, nearest)) - targets  # [N, M, 4], in pixels
+    padding = targets[..., W, None] == 0
+    error = error.masked_fill(padding, 0)
     p = found.logits.sigmoid()  # [N, cells]
-    if args.pixel_losses:
-        presence_loss, where_loss = pixel_losses(found.logits, motion.moving, error)
+    if args.pixel_losses:  # ours: the paper's squared errors, through a sigmoid, hardly correct a missed ball
+        presence_loss = F.binary_cross_entropy_with_logits(found.logits, moving, reduction="sum")
+        where_loss = PIXEL_COEF * error.abs().sum()
     else:
-        presence_loss = (p - motion.moving).square().sum()
+        presence_loss = (p - moving).square().sum()
         where_loss = paper_units(error).square().sum()
     alpha = weights[:, 0]  # [N, P]
     differs = (colours != background.flatten(0, 1)[pixels]).any(-1)
@@ -799,16 +769,14 @@ def losses(
         z.boxes.unflatten(0, by_clip),
         found.p.unflatten(0, by_clip),
     )
-    terms = {
+    return {
         "elbo": elbo,
         "motion": motion_loss,
         "continuity": continuity,
         "gap": summed_gaps(found, targets),
         "predicted": p.sum(),
-        "moving": motion.moving.sum(),
+        "moving": moving.sum(),
     }
-    difficulty = frame_difficulty(p, motion.moving, error)
-    return terms, difficulty.view(by_clip).amax(1)
 
 
 def total_loss(terms: dict[str, Tensor], lam: float, args: Args) -> Tensor:
@@ -861,7 +829,6 @@ def train(
     foreground_group, background_group = optimizer.param_groups
 
     clips_per_sequence = frames.shape[1] - args.clip_length + 1
-    difficulty = np.full(len(frames) * clips_per_sequence, UNSEEN_DIFFICULTY)  # each clip's, when it was last seen
     memory = torch.cuda.mem_get_info()[0] if device == "cuda" else CPU_MEMORY
     clips_at_once = max(1, memory // (PASTED_BYTES * args.clip_length * glimpses * args.pixels))
     excess: deque[float] = deque(maxlen=SCHEDULE_WINDOW)  # predicted objects less motion boxes
@@ -876,8 +843,7 @@ def train(
                 decay = 1 - progress if args.anneal_lr else 1
                 foreground_group["lr"] = args.learning_rate * decay
                 background_group["lr"] = BACKGROUND_LEARNING_RATE * decay
-                model.jitter = int(rng.integers(-args.jitter, args.jitter + 1))
-                batch = draw_clips(difficulty, rng, args)
+                batch = rng.integers(len(frames) * clips_per_sequence, size=args.batch_size)
 
                 # One gradient step. The batch goes through in parts that fit in memory, and their gradients add up.
                 optimizer.zero_grad()
@@ -888,9 +854,8 @@ def train(
                     times = start + np.arange(args.clip_length)  # [clips, T]
                     clips = torch.from_numpy(frames[sequence, times]).to(device)
                     boxes = torch.from_numpy(targets[sequence, times]).to(device)
-                    terms, errors = losses(model, clips, boxes, usual, glimpses, progress, args)
+                    terms = losses(model, clips, boxes, usual, glimpses, progress, args)
                     total_loss(terms, lam, args).backward()
-                    difficulty[part] = errors.cpu().numpy()
                     for name, value in terms.items():
                         totals[name] += value.item()
                 norm = nn.utils.clip_grad_norm_(model.parameters(), MAX_GRAD_NORM, foreach=True)
@@ -1071,39 +1036,9 @@ def sample_pixels(targets: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return pixels, 1 / (count * density)
 
 
-# ---- Ours: finding small and rare objects, and finding each of them once ----
+# ---- Ours: finding each object once ----
 
-PIXEL_COEF = 0.04  # of a pixel of error in a box
-NEIGHBOUR_SHARE = 0.1  # what a neighbouring cell's box counts for, beside that of the object's own cell
-MAX_CENTRE_ERROR = 2  # pixels; a larger error makes a frame no more difficult
-UNSEEN_DIFFICULTY = 4.0  # high, so that every clip is soon seen
-EASY_ODDS = 0.1  # the odds of a clip without errors
 MERGE_PIXELS, MERGE_SHARE = 2, 0.2  # two boxes are one within these pixels, plus this share of the smaller's size
-
-
-def pixel_losses(logits: Tensor, moving: Tensor, error: Tensor) -> tuple[Tensor, Tensor]:
-    """L_pres and L_where. The paper's squared errors, through a sigmoid, hardly correct a missed ball."""
-    presence_loss = F.binary_cross_entropy_with_logits(logits, moving, reduction="sum")
-    distance = error.abs().sum(-1).sum((0, 1))  # [NEAREST_CELLS], in pixels
-    shares = torch.full_like(distance, NEIGHBOUR_SHARE)
-    shares[OWN] = 1
-    return presence_loss, PIXEL_COEF * distance @ shares
-
-
-@torch.no_grad()
-def frame_difficulty(p: Tensor, moving: Tensor, error: Tensor) -> Tensor:
-    """How wrong the model is in each frame [N]: in its presences, and in its worst centre."""
-    presence_error = (p - moving).square().sum(1)
-    centre_error = error[:, :, OWN, CENTRE].abs().amax((1, 2))
-    return presence_error + centre_error.clamp(max=MAX_CENTRE_ERROR) ** 2
-
-
-def draw_clips(difficulty: np.ndarray, rng: np.random.Generator, args: Args) -> np.ndarray:
-    """The indices of a batch of clips."""
-    odds = np.full(len(difficulty), EASY_ODDS)
-    if args.hard_examples and args.moc:  # difficulty is measured against motion, which plain SPACE must not see
-        odds += difficulty
-    return rng.choice(len(odds), args.batch_size, p=odds / odds.sum())
 
 
 def merge_duplicates(boxes: Tensor, p: Tensor) -> Tensor:
@@ -1286,7 +1221,6 @@ LIMITS = {  # the least and the most that each number may be
     "batch_size": (1, 1024),
     "clip_length": (2, 64),
     "learning_rate": (0, 1),
-    "jitter": (0, HEIGHT // 2),
     "motion_floor": (0, 1),
     "slack": (0, 100),
     "pong_slack": (0, 100),

@@ -94,7 +94,7 @@ def test_only_games_that_flicker_are_blended():
 def test_a_box_by_hand():
     model = space_moc.Space(Args(), GREY)
     latents = torch.tensor([[[math.atanh(0.5), math.atanh(-0.25), 0, math.log(1 / 9), 7]]])
-    cell = model.centres.tolist().index([22, 50])  # cells are 4 pixels wide and high
+    cell = model.grid.tolist().index([22, 50])  # cells are 4 pixels wide and high
     box = model.boxes(torch.tensor([[cell]]), latents)
     assert box[0, 0].tolist() == pytest.approx([22 + 4, 50 - 2, 80, 21])
 
@@ -211,7 +211,7 @@ def test_the_papers_model_takes_a_step():
     tensors = torch.from_numpy(clips["frames"]), torch.tensor(clips["boxes"]).float(), torch.from_numpy(GREY)
     terms, _ = space_moc.losses(model, *tensors, glimpses=8, progress=0.5, args=args)
     space_moc.total_loss(terms, 0.5, args).backward()
-    assert len(model.centres) == args.glimpses == 16 * 16
+    assert len(model.grid) == args.glimpses == 16 * 16
     optimised = model.foreground_parameters() + model.background_parameters()
     assert len(optimised) == len(set(optimised)) and set(optimised) == set(model.parameters())
     assert all(parameter.grad.isfinite().all() and parameter.grad.any() for parameter in optimised)
@@ -409,7 +409,7 @@ def test_only_a_damaged_file_is_called_damaged(tmp_path, data, message):
         Args(resume=True, out=tmp_path)
 
 
-@pytest.mark.parametrize("name", ["sequences", "steps", "batch_size", "clip_length", "jitter", "glimpses", "pixels"])
+@pytest.mark.parametrize("name", ["sequences", "steps", "batch_size", "clip_length", "glimpses", "pixels"])
 @pytest.mark.parametrize("value", [-1, 10**9])
 def test_absurd_sizes_are_refused_at_once(tmp_path, name, value):
     assert refuses(f"--{name.replace('_', '-')} must be from", tmp_path, **{name: value})
