@@ -12,8 +12,8 @@ are where the picture differs from its usual self, and an object's code persists
 Departures from the paper. By default: a small network on the unresized frame; only the likeliest cells are decoded;
 and motion is scored by cross-entropy and in pixels, and never quite switches off.
 With `--paper` too: the likelihood is estimated on sampled pixels; the background has no LSTM;
-layers are plain stacks with BatchNorm and ReLU, trained by Adam; motion boxes are split by colour; duplicate
-boxes are merged; λ_α is 5, not 100; η is unused; continuity looks 20 pixels, not 3 x 3 cells; the foreground's colour
+layers are plain stacks with BatchNorm and ReLU, trained by Adam; motion boxes are split by colour;
+λ_α is 5, not 100; η is unused; continuity looks 20 pixels, not 3 x 3 cells; the foreground's colour
 is divided by α; gradients are clipped at 1e5, not 1; and BatchNorm sees only the clips that fit in memory at once.
 docs/space_moc.md has the full list, and the equations that the comments cite by number.
 
@@ -643,7 +643,7 @@ class Detector(nn.Module):
         cells = self.model.encode_cells(frames)
         highest, likeliest = cells.presence.topk(self.candidates)
         boxes = self.model.boxes(likeliest, pick(cells.mean, likeliest))
-        presence = merge_duplicates(boxes, (LOGIT_SCALE * highest).sigmoid())
+        presence = (LOGIT_SCALE * highest).sigmoid()
         presence = torch.where(in_region(boxes[..., Y], self.game), presence, 0)
         codes, _ = self.model.encode_what(frames, boxes)
         return boxes, presence, F.normalize(codes, dim=-1)  # continuity trains angles, and k-means measures distances
@@ -1034,22 +1034,6 @@ def sample_pixels(targets: Tensor, count: int) -> tuple[Tensor, Tensor]:
     density = torch.where(inside, window_density[..., None], 0).sum(1)  # [N, P]
     pixels = (points[..., Y] * WIDTH + points[..., X]).long()
     return pixels, 1 / (count * density)
-
-
-# ---- Ours: finding each object once ----
-
-MERGE_PIXELS, MERGE_SHARE = 2, 0.2  # two boxes are one within these pixels, plus this share of the smaller's size
-
-
-def merge_duplicates(boxes: Tensor, p: Tensor) -> Tensor:
-    """An object on the border of two cells shares its presence between them. Give it all to the first, the likelier."""
-    one, other = boxes[:, :, None], boxes[:, None, :]  # every pair, [N, K, K, 4]
-    smaller = torch.minimum(one, other)[..., SIZE]
-    tolerance = MERGE_PIXELS + MERGE_SHARE * torch.cat([smaller, smaller], -1)  # for centre and size alike
-    same = ((one - other).abs() - tolerance).amax(-1) < 0  # [N, K, K]
-    pooled = torch.where(same, p[:, None], 0).sum(2)
-    earlier_copies = same.float().tril(-1).sum(2)
-    return torch.where(earlier_copies == 0, pooled.clamp(max=1), 0)
 
 
 # ---- Pictures for TensorBoard ----

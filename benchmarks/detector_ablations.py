@@ -16,7 +16,6 @@ from space_moc import total_loss
 PARTS: dict[str, dict[str, Any]] = {
     "elbo": {"total_loss": lambda terms, lam, args: total_loss(terms | {"elbo": 0 * terms["elbo"]}, lam, args)},
     "continuity": {"CONTINUITY_COEF": 0},
-    "merging": {"merge_duplicates": lambda boxes, p: p},
     "colours": {"colour_groups": lambda frames, scenery: {}},
     "resting": {"empty_scene": lambda mode, frames: mode},
 }

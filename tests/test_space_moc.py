@@ -198,13 +198,6 @@ def test_the_schedule_by_hand():
     assert space_moc.schedule(gap=0.2, predicted=6, moving=4, variance=0, slack=1.25) == pytest.approx(2**-3.56)
 
 
-def test_duplicates_merge_but_a_ball_on_a_paddle_does_not():
-    boxes = torch.tensor([[[142, 100, 4, 16], [141, 101, 2, 4], [142.3, 100.4, 4, 15]]])
-    assert space_moc.merge_duplicates(boxes, torch.tensor([[0.45, 0.42, 0.4]]))[0].tolist() == pytest.approx(
-        [0.85, 0.42, 0]
-    )
-
-
 def test_the_papers_model_takes_a_step():
     args, clips = Args(paper=True, pixels=64), toy_clips(1, 0)
     model = space_moc.Space(args, GREY)
