@@ -8,7 +8,7 @@ Each writes a GIF of boxes and identities in a few seconds. Needs no sibling fil
 Coordinates are screen pixels: x runs right, y runs down, and an object's position is the centre of its box.
 
 Departures from the paper: a track keeps its class; detections are matched by optimal assignment within a distance
-gate, not greedily; a lone object survives a detector's brief misses; and a reset clears every track.
+gate, not greedily; a track survives a detector's brief misses; and a reset clears every track.
 """
 
 import contextlib
@@ -173,9 +173,9 @@ def assign(old: Objects, slot_class: np.ndarray, seen: Detections) -> tuple[np.n
     return *np.unravel_index(matches, cost.shape), continues.take(matches)
 
 
-def coast(tracks: np.ndarray, patience: int | np.ndarray) -> np.ndarray:
+def coast(tracks: np.ndarray, patience: int) -> np.ndarray:
     """The tracks a step later if nothing is seen: each goes on at its old speed, or ends when missed too often."""
-    if not np.any(patience):
+    if patience == 0:
         return np.zeros(tracks.shape, tracks.dtype)
     result = tracks.copy()
     now = Objects(*result)
@@ -188,8 +188,8 @@ def coast(tracks: np.ndarray, patience: int | np.ndarray) -> np.ndarray:
     return result
 
 
-def track(tracks: np.ndarray, slot_class: np.ndarray, seen: Detections, patience: int | np.ndarray) -> np.ndarray:
-    """One step of the centroid tracker. `tracks` is [fields of Objects, games, slots], and `patience` [slots]."""
+def track(tracks: np.ndarray, slot_class: np.ndarray, seen: Detections, patience: int) -> np.ndarray:
+    """One step of the centroid tracker. `tracks` is [fields of Objects, games, slots]."""
     games, slots, detections, continued = assign(Objects(*tracks), slot_class, seen)
     before = Objects(*tracks[:, games, slots])  # each field is [matches]
     found = Detections(*np.array(seen, np.float32)[:, games, detections])
@@ -856,9 +856,6 @@ class TrackedGames:
         self.source = PixelObjects(game, detector) if detector else RamObjects(game)
         most = list(self.source.classes.values())
         self.slot_class = np.repeat(range(len(most)), most)  # the player has slot 0
-        # A lone object that is not seen is mostly hidden. One of many is mostly gone, and its ghost would mislead.
-        alone = np.repeat(most, most) == 1
-        self.patience = np.where(alone, self.source.patience, 0)  # [slots]
         self.tracks = np.zeros((len(Objects._fields), count, sum(most)), np.float32)
         self.emulators: dict[int, ale_py.ALEInterface] = {}
         self.tracked: slice | np.ndarray = slice(None)  # the slots in use
@@ -911,7 +908,7 @@ class TrackedGames:
         tracks[:, :, self.renewed] = 0
         slots = self.tracked
         old = tracks[:, :, slots]
-        tracks[:, :, slots] = track(old, self.slot_class[slots], seen, self.patience[slots])
+        tracks[:, :, slots] = track(old, self.slot_class[slots], seen, self.source.patience)
         self.tracks[:, games] = tracks
 
     def slot_names(self) -> list[str]:
