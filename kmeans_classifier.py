@@ -351,7 +351,8 @@ def classify(args: Args, detector: tracker.Detector, data: dict[str, Any], path:
         if truths and args.align and line["name"]:
             members = (cluster_of == cluster) & (truths.classes == line["name"])
             line |= alignment(truths, members)
-            line["most"] = int((data["classes"] == line["name"]).sum(1).max())  # or a lone Player might be Player1
+            true_counts = (data["classes"] == line["name"]).sum(1)  # [frames]
+            line["most"] = min(line["most"], int(true_counts.max()))  # or mistakes would make a Player2
     player = player_class(names, data)
     header = {"format": 1, "game": data["game"], "player": player, "detector_sha256": detector.sha256}
     text = as_json(header, clusters)

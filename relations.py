@@ -83,6 +83,7 @@ MAX_FEATURES = 10_000
 MAX_ENVS = 4096
 STALL_STEPS = 3000  # a game with no reward for this long has stalled, as when a server never serves
 EVALUATION_SEEDS = 2**32  # added to a run's seed, so that no evaluation game is one that the run trained on
+FIRST_DETECTORS = ("9edc749b3b1fef81", "cd212d324ceb24a3", "f007aa60ad9304ff")  # fingerprints: see saved_detector
 LIBRARIES = ("ale-py", "gymnasium", "numpy", "ocatari", "onnxruntime")
 
 
@@ -397,15 +398,23 @@ class Focus:
     @staticmethod
     def read_from(folder: Path, saved: dict[str, Any]) -> "Focus":
         game = game_name(saved["game"])
-        folder = folder.resolve()  # as relative_path did
         return Focus(
             game=game,
             features=saved.get("features", []),
             actions=[ale_name(game, action) for action in saved.get("actions", legal_actions(game))],
-            detector=(folder / saved["detector"]).resolve() if saved.get("detector") else None,
+            detector=saved_detector(folder, saved) if saved.get("detector") else None,
             fingerprint=saved.get("fingerprint"),
             variant=Variant(**saved.get("variant", {})),
         )
+
+
+def saved_detector(folder: Path, saved: dict[str, Any]) -> Path:
+    """The detector that a policy in `folder` learned with. The first pretrained ones have moved down, to `first`."""
+    detector = (folder.resolve() / saved["detector"]).resolve()  # links are followed first, as relative_path did
+    is_early = "features" in saved and "fingerprint" not in saved  # the first release recorded none
+    if (is_early or saved.get("fingerprint") in FIRST_DETECTORS) and (detector / "first").is_dir():
+        return detector / "first"
+    return detector
 
 
 def relative_path(path: Path, folder: Path) -> str:

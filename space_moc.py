@@ -2,7 +2,7 @@
 
     python space_moc.py --game Pong
 
-Takes a few minutes on one core. With its classifier, the detector then has an F-score above 0.99 in Pong.
+Takes about six minutes on one core. With its classifier, the detector then has an F-score above 0.99 in Pong.
 Needs no sibling file, and never reads the game's memory.
 
 SPACE (Lin et al. 2020) is a VAE. Each cell of a grid may hold an object, with latents for presence, place, depth

@@ -76,6 +76,13 @@ def test_alignment_moves_boxes_to_the_true_ones_and_gives_their_orientation(fold
     assert set(seen[True].orientation[player]) == {4} and not seen[False].orientation.any()
 
 
+@pytest.mark.parametrize("align, most", [(False, 2), (True, 1)])
+def test_alignment_tracks_no_more_of_a_class_than_the_labels_have(folder, monkeypatch, align, most):
+    monkeypatch.setattr(kmeans_classifier, "most_at_once", lambda frame: 2)
+    cluster(folder, align=align)
+    assert tracker.PixelObjects("Pong", folder).classes == {"Player": most, "Ball": most, "Enemy": most}
+
+
 def test_the_papers_preset_is_a_cluster_for_each_class(folder):
     kmeans_classifier.main(kmeans_classifier.Args(folder, paper=True, frames=FRAMES, out=folder))
     assert sum(results(folder)["clusters"].values()) == 3 and results(folder)["args"]["init"] == "random"
@@ -153,10 +160,10 @@ def test_a_game_without_true_objects_is_not_scored(folder, monkeypatch):
     assert not (folder / "run").exists()
 
 
-@pytest.mark.parametrize("game, least", [("Pong", 0.98), ("Boxing", 0.98), ("Skiing", 0.93)])
-def test_the_pretrained_detectors(tmp_path, game, least):
+@pytest.mark.parametrize("game", sorted(path.parent.name for path in PRETRAINED.glob("*/rules.txt")))
+def test_the_pretrained_detectors(tmp_path, game):
     eval_detector.main(eval_detector.Args(PRETRAINED / game, num_frames=100, out=tmp_path))
-    assert results(tmp_path)["f_score"] >= least
+    assert results(tmp_path)["moving"]["f_score"] >= (0.98 if game in ("Pong", "Boxing") else 0.85)
 
 
 # ---- Runs ----

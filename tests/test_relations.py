@@ -506,6 +506,19 @@ def test_a_policy_notices_a_changed_detector_unless_one_is_given(tmp_path, chang
     assert load_policy(path, detector=str(eyes))[1].fingerprint not in (None, fingerprint)
 
 
+@pytest.mark.parametrize("game", ["Pong", "Boxing", "Skiing"])
+def test_a_policy_of_a_first_pretrained_detector_still_gets_it(tmp_path, game):
+    first = PRETRAINED / game / "first"
+    fingerprint = tracker.PixelObjects(game, first).fingerprint
+    header = f"game: {game}\ndetector: {json.dumps(str(first.parent))}\n"
+    assert load_policy(saved(tmp_path, f"{header}fingerprint: {fingerprint}\n"))[1].detector.samefile(first)
+    assert load_policy(saved(tmp_path, header))[1].detector.samefile(first.parent)
+
+    early = {"format": 1, "game": game, "detector": str(first.parent), "default": "NOOP", "rules": []}
+    (tmp_path / "early.json").write_text(json.dumps(early | {"features": ["x(Player)"], "actions": ["NOOP"]}))
+    assert load_policy(tmp_path / "early.json")[1].detector.samefile(first)
+
+
 def test_a_detector_on_another_windows_drive_is_recorded_whole(tmp_path, monkeypatch):
     drives = SimpleNamespace(relpath=lambda path, start: ntpath.relpath(f"D:{path}", f"C:{start}"))
     monkeypatch.setattr(relations, "os", SimpleNamespace(path=drives))
