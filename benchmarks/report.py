@@ -18,6 +18,7 @@ ROOT = Path(__file__).resolve().parent.parent
 SEEDS, GAMES = (1, 2, 3), ("pong", "boxing")
 TASKS, REASONERS = ("UNSTACK", "STACK", "ON"), ("attention", "mlp")
 EMPTY = "—"
+DETECTION = "Precision|Recall|F-score|Centre error, in pixels"
 # The SCoBots paper's Table 1. Columns: full with 2 layers and with 1, then pruned with 2 and with 1.
 TABLE_1 = {
     ("pong", "ram", "network"): (17.4, 17.0, 19.0, 14.6),
@@ -62,7 +63,15 @@ ABLATIONS = {
     "large-moves": "the four large moves",
 }
 ABLATED_GAMES = ("Bowling", "Skiing")
-SHIPPED_SEEDS = {"Boxing": 3, "Bowling": 2, "Tennis": 2}  # the seed of the rules in pretrained/, where it is not 1
+DETECTOR_ABLATIONS = {  # what is left out, and the command
+    "nothing": ("nothing", "space_moc.py"),
+    "elbo": ("the ELBO", "benchmarks/detector_ablations.py elbo"),
+    "continuity": ("continuity", "benchmarks/detector_ablations.py continuity"),
+    "pixel-losses": ("cross-entropy and pixels, for the paper's squared errors", "space_moc.py --no-pixel-losses"),
+    "motion-floor": ("the floor under motion's weight", "space_moc.py --motion-floor 0"),
+}
+PIPELINES = ("Pong", "Boxing", "Asterix", "Kangaroo")  # from pixels to a network to rules
+SHIPPED = {"Boxing": 3, "Bowling": 2, "Tennis": 2, "Kangaroo": "shipped"}  # the run of pretrained/'s rules, if not 1
 # The NSRL paper's Table 2, in the order of nsrl_blocks.py's rows.
 TABLE_2 = {
     "UNSTACK": {"abcd": 0.939, "abdc": 0.939, "ba/cd": 0.960, "abcde": 0.919, "abcdef": 0.894, "abcdefg": 0.864},
@@ -109,7 +118,7 @@ BOXING = "ppo_scobot.py --game Boxing --total-timesteps 500000"
 
 def shipped(game: str) -> str:
     """The run that found the game's pretrained rules."""
-    return f"plain-{game.lower()}-{SHIPPED_SEEDS.get(game, 1)}"
+    return f"plain-{game.lower()}-{SHIPPED.get(game, 1)}"
 
 
 def rules_audit(name: str, game: str, change: str) -> Audit:
@@ -240,11 +249,23 @@ class Report:
         header = "Game|Rules|Conditions|Mean score (95% interval)|Each seed|Published rules|Human"
         return markdown(header, rows)
 
+    def gain(self, game: str, run: str, reference: str) -> str:
+        """A run's gain over random play, as a share of another's."""
+        names = run, reference, f"random-{game.lower()}"
+        if not all(name in self.runs for name in names):
+            return EMPTY
+        ours, theirs, at_random = (score(self.runs[name]) for name in names)
+        return f"{(ours - at_random) / (theirs - at_random):z.0%}"
+
     def plain_from_pixels(self) -> str:
         rows = []
-        for game in "Pong", "Boxing", "Skiing":
-            rows.append([game, self.interval([shipped(game)]), self.interval([f"{shipped(game)}-seen"])])
-        return markdown("Pretrained rules|From RAM|From pixels", rows)
+        for game in PUBLISHED:
+            form = number_form(game)
+            at_random = self.one(f"random-{game.lower()}", form=form)
+            ram, pixels = shipped(game), f"seen-{game.lower()}"
+            scores = self.interval([ram], form), self.interval([pixels], form)
+            rows.append([game, at_random, *scores, self.gain(game, pixels, ram)])
+        return markdown("Game|Random play|Rules from RAM|The same from pixels|Share of the gain", rows)
 
     def advised(self) -> str:
         rows = []
@@ -293,31 +314,28 @@ class Report:
 
     def pixels(self) -> str:
         rows = []
-        for game in "Pong", "Boxing", "Freeway", "Bowling":
-            name = f"{game.lower()}-pixels"
-            f_score = self.one(f"det-{game.lower()}-1-random", key("f_score"), ".3f")
-            rows.append([game, f_score, self.one(name, lambda run: run["steps"] / 1e6), self.one(name)])
-        return markdown("Game|Detector's F-score|Million steps|Network", rows)
+        for game in PIPELINES:
+            name = game.lower()
+            row = [game, self.one(f"pixels-{name}-network", lambda run: run["steps"] / 1e6)]
+            for pixels, ram in (f"pixels-{name}-network", f"{name}-1"), (f"pixels-{name}-rules", f"plain-{name}-1"):
+                row += [self.one(pixels, form=number_form(game)), self.gain(game, pixels, ram)]
+            rows.append([*row, self.one(f"pixels-{name}-rules", key("rules"), "d")])
+        return markdown("Game|Million steps|Network|Share of RAM's gain|Plain rules|Share of RAM's gain|How many", rows)
+
+    def detection(self, name: str) -> list[str]:
+        """Of the objects that move."""
+        forms = {"precision": ".3f", "recall": ".3f", "f_score": ".3f", "center_error": ".2f"}
+        return [self.one(f"{name}-score", key("moving", figure), form) for figure, form in forms.items()]
 
     def detectors(self) -> str:
-        hardest = {
-            "pong": ("ball's recall", key("classes", "Ball", "recall")),
-            "skiing": ("player's F-score", key("classes", "Player", "f_score")),
-        }
+        rows = [[game, *self.detection(f"det-{game.lower()}")] for game in PUBLISHED]
+        return markdown(f"Game|{DETECTION}", rows)
+
+    def detector_ablations(self) -> str:
         rows = []
-        for game, frames in [*itertools.product(GAMES, ["random", "agent"]), ("skiing", "random")]:
-            name = f"det-{game}-{{}}-{frames}"
-            note = ""
-            if game in hardest:
-                label, get = hardest[game]
-                note = f"{label} {self.seeds(name, get, '.3f')}"
-            source = "random play" if frames == "random" else "the agent's play"
-            f_score = self.seeds(name, key("f_score"), ".3f")
-            error = self.seeds(name, key("center_error"), ".2f")
-            rows.append([game.title(), source, f_score, error, note])
-        plain = self.one("plain-pong-random", key("f_score"), ".3f")
-        rows.append(["Pong, plain SPACE", "random play", plain, "", ""])
-        return markdown("Game|Frames|F-score|Centre error, in pixels|Hardest object", rows)
+        for part, (label, _) in DETECTOR_ABLATIONS.items():
+            rows.append([label, *self.detection(f"det-tennis-without-{part}")])
+        return markdown(f"Left out|{DETECTION}", rows)
 
     def blocks(self) -> str:
         def names(reasoner: str, tasks: Iterable[str] = TASKS, seeds: Iterable[int] = SEEDS) -> list[str]:
@@ -435,6 +453,15 @@ class Report:
             rows.append([*row, f"{run['ours, MB']:,}"])
         header = "Game|Bare emulator|`ppo_scobot.py`|Its share|Times stable-baselines3|MB"
         return markdown(header, rows)
+
+    def speed_from_pixels(self) -> str:
+        path = self.folder / "speed_pixels.json"
+        games = json.loads(path.read_bytes()) if path.exists() else {}
+        rows = []
+        for game, run in games.items():
+            bare, ours = run["bare emulator, steps/s"], run["ours from pixels, steps/s"]
+            rows.append([game, f"{bare:,.0f}", f"{ours:,.0f}", f"{ours / bare:.0%}"])
+        return markdown("Game|Bare emulator|From pixels|Its share", rows)
 
     def scaling(self) -> str:
         path = self.folder / "scaling.json"

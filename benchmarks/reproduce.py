@@ -23,7 +23,17 @@ import tyro
 from report import ROOT, SEEDS
 
 Table = Literal[
-    "scores", "detectors", "eclaire", "plain", "ablations", "audit", "table1", "pixels", "blocks", "montezuma"
+    "scores",
+    "plain",
+    "ablations",
+    "detectors",
+    "detector-ablations",
+    "pixels",
+    "audit",
+    "eclaire",
+    "table1",
+    "blocks",
+    "montezuma",
 ]
 Job = list[tuple[str, str]]  # runs in order, as a name and a command. In a command, @name is that run's folder.
 
@@ -66,11 +76,22 @@ def eclaire(name: str, agent: str, kinds: tuple[str, ...]) -> Job:
     return [(name, f"eclaire.py --network @{agent}/agent.pt"), *plays]
 
 
-def detector(name: str, game: str, flags: str = "") -> Job:
+def clips() -> list[Job]:
+    """Of each game's pretrained rules: some to learn from, and others to be scored on."""
+    jobs = []
+    for game in report.PUBLISHED:
+        command = f"play.py --policy pretrained/{game}/rules.txt --episodes 0"
+        jobs.append([(f"clips-{game.lower()}", f"{command} --save-frames 2500 --random-share 0.25 --seed 101")])
+        jobs.append([(f"held-out-{game.lower()}", f"{command} --save-frames 500 --seed 201")])
+    return jobs
+
+
+def detector(name: str, game: str, command: str = "space_moc.py") -> Job:
+    frames = f"--frames @clips-{game.lower()}/frames.npz"
     return [
-        (name, f"space_moc.py --game {game} {flags}"),
-        (f"{name}-clusters", f"kmeans_classifier.py --detector @{name}"),
-        (f"{name}-random", f"eval_detector.py --detector @{name}"),
+        (name, f"{command} {frames}"),
+        (f"{name}-clusters", f"kmeans_classifier.py --detector @{name} {frames} --clusters 256"),
+        (f"{name}-score", f"eval_detector.py --detector @{name} --frames @held-out-{game.lower()}/frames.npz"),
     ]
 
 
@@ -84,19 +105,20 @@ def scores() -> Stages:
 
 
 def detectors() -> Stages:
-    clips = []
-    for game in GAMES:
-        command = f"play.py --policy pretrained/{game}/agent.pt --episodes 0 --save-frames 500"
-        clips.append([(f"clips-{game.lower()}", command)])
-    jobs = [detector("plain-pong", "Pong", "--no-moc")]
-    for game, seed in itertools.product([*GAMES, "Skiing"], SEEDS):
-        name = f"det-{game.lower()}-{seed}"
-        job = detector(name, game, f"--seed {seed}")
-        if game in GAMES:  # which have an agent
-            frames = f"@clips-{game.lower()}/frames.npz"
-            job.append((f"{name}-agent", f"eval_detector.py --detector @{name} --frames {frames}"))
-        jobs.append(job)
-    return [clips, jobs]
+    jobs = []
+    for game in report.PUBLISHED:
+        name = game.lower()
+        seen = f"seen-{name}", f"play.py --policy pretrained/{game}/rules.txt --detector @det-{name}"
+        jobs.append([*detector(f"det-{name}", game), seen])
+        jobs.append([(f"random-{name}", f"play.py --game {game}")])
+    return [clips(), jobs]
+
+
+def detector_ablations() -> Stages:
+    jobs = []
+    for part, (_, command) in report.DETECTOR_ABLATIONS.items():
+        jobs.append(detector(f"det-tennis-without-{part}", "Tennis", f"{command} --steps 1000"))
+    return [clips(), jobs]
 
 
 def extractions() -> Stages:
@@ -110,11 +132,9 @@ def plain() -> Stages:
     jobs = []
     for game, seed in itertools.product(report.PUBLISHED, SEEDS):
         jobs.append([(f"plain-{game.lower()}-{seed}", f"refine_rules.py --game {game} --seed {seed}")])
-    for game in GAMES:  # which have an agent
+    for game in GAMES:
         jobs.append([(f"plain-{game.lower()}-advised", f"refine_rules.py --policy pretrained/{game}/agent.pt")])
-    for game in *GAMES, "Skiing":  # which have a detector
-        command = f"play.py --policy pretrained/{game}/rules.txt --detector pretrained/{game}"
-        jobs.append([(f"{report.shipped(game)}-seen", command)])
+    jobs.append([(report.shipped("Kangaroo"), "play.py --policy pretrained/Kangaroo/rules.txt")])
     return [jobs]
 
 
@@ -146,10 +166,7 @@ def table1(paper: bool) -> Stages:
             features += " --pruned"
         focuses.append([(f"table1-{cell}", f"relations.py {features}")])
 
-        ours = f"--game {game} --focus @table1-{cell}/focus.toml --total-timesteps 1000000"
-        if cell == "boxing-pruned" and not paper:  # positions alone cannot foresee a punch; see the results page
-            jobs.append([("table1-boxing-pruned-averse", f"ppo_scobot.py {ours}")])
-            ours += " --loss-aversion 1"
+        ours = f"--game {game} --focus @table1-{cell}/focus.toml --total-timesteps 1000000 --loss-aversion 1"
         for layers, source in itertools.product([2, 1], ["ram", "pixels"]):
             name = f"{prefix}-{cell}-{layers}-{source}"
             command = f"ppo_scobot.py {features if paper else ours} --hidden-layers {layers}"
@@ -161,13 +178,16 @@ def table1(paper: bool) -> Stages:
 
 def pixels() -> Stages:
     jobs = []
-    for game, steps in ("Pong", 2_000_000), ("Boxing", 1_000_000):
-        command = f"{training(game)} --detector pretrained/{game} --total-timesteps {steps}"
-        jobs.append([(f"{game.lower()}-pixels", command)])
-    for game in "Freeway", "Bowling":
-        name = game.lower()
-        agent = f"{name}-pixels", f"ppo_scobot.py --game {game} --detector @det-{name}-1"
-        jobs.append([*detector(f"det-{name}-1", game), agent])
+    for game in report.PIPELINES:
+        name = f"pixels-{game.lower()}"
+        steps = 2_000_000 if game == "Pong" else 1_000_000
+        job = [
+            (name, f"space_moc.py --game {game}"),
+            (f"{name}-clusters", f"kmeans_classifier.py --detector @{name} --no-align"),
+            (f"{name}-network", f"{training(game)} --detector @{name} --total-timesteps {steps}"),
+            (f"{name}-rules", f"refine_rules.py --policy @{name}-network/agent.pt"),
+        ]
+        jobs.append(job)
     return [jobs]
 
 
@@ -198,6 +218,7 @@ def stages(table: Table, paper: bool) -> Stages:
     tables = {
         "scores": scores(),
         "detectors": detectors(),
+        "detector-ablations": detector_ablations(),
         "eclaire": extractions(),
         "plain": plain(),
         "ablations": ablations(),
