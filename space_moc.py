@@ -59,7 +59,7 @@ from scipy import ndimage
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor, nn
 from torch.nn import functional as F
-from tqdm import tqdm
+from tqdm import tqdm, trange
 
 
 @dataclass(init=False)
@@ -837,8 +837,7 @@ def train(
 
     with SummaryWriter(str(out), purge_step=done + 1) as writer:
         try:
-            steps = range(done, args.steps)
-            for step in tqdm(steps, "training", initial=done, total=args.steps, mininterval=1):
+            for step in trange(done, args.steps, initial=done, total=args.steps, desc="training", mininterval=1):
                 progress = step / args.steps
                 decay = 1 - progress if args.anneal_lr else 1
                 foreground_group["lr"] = args.learning_rate * decay

@@ -202,7 +202,7 @@ def test_the_papers_model_takes_a_step():
     args, clips = Args(paper=True, pixels=64), toy_clips(1, 0)
     model = space_moc.Space(args, GREY)
     tensors = torch.from_numpy(clips["frames"]), torch.tensor(clips["boxes"]).float(), torch.from_numpy(GREY)
-    terms, _ = space_moc.losses(model, *tensors, glimpses=8, progress=0.5, args=args)
+    terms = space_moc.losses(model, *tensors, glimpses=8, progress=0.5, args=args)
     space_moc.total_loss(terms, 0.5, args).backward()
     assert len(model.grid) == args.glimpses == 16 * 16
     optimised = model.foreground_parameters() + model.background_parameters()
