@@ -668,8 +668,12 @@ class PixelObjects:
         if first_frame:  # the picture is not ready yet: Pong's has other colours
             nothing = np.full((len(emulators), 1), UNUSED, np.float32)
             return Detections(*[nothing] * len(Detections._fields))
-        frames = [ale.getScreenRGB()[: SCREEN[0]] for ale in emulators.values()]
-        return self.in_frames(np.stack(frames))[0]
+        rows, columns = next(iter(emulators.values())).getScreenDims()
+        frames = np.empty((len(emulators), rows, columns, 3), np.uint8)
+        for frame, ale in zip(frames, emulators.values(), strict=True):
+            ale.getScreenRGB(frame)  # drawn in place, which spares two copies
+        seen, _ = self.in_frames(frames[:, : SCREEN[0]])
+        return seen
 
 
 # ---- Reading detector.onnx, and classifier.json, which people edit ----
