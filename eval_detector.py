@@ -51,7 +51,6 @@ class Args:
 
 SPURIOUS = "not_an_object"  # the true class of a box that found nothing
 MISSED = "not_detected"  # the predicted class of an object that no box found
-NO_MATCH = -1
 STILL_PLACES = 3  # a class stands still if its objects take no more places than this each, say one in each level
 WORST_FRAMES = 6  # that are drawn
 MISTAKE_PIXELS = 100  # in ranking frames, a wrong class weighs as much as this error of position
@@ -77,36 +76,17 @@ class Pair(NamedTuple):
     error: float = np.nan  # pixels between the centres
 
 
-def match_boxes(boxes: np.ndarray, confidence: np.ndarray, true_boxes: np.ndarray) -> np.ndarray:
-    """For each box, the true box that it found, or NO_MATCH (A.1.5). A box is x, y, width and height."""
-    matches = np.full(len(boxes), NO_MATCH)
-    if len(true_boxes) == 0:
-        return matches
-    screen = np.array([160, 210])
-    centres = boxes[:, :2]
-    true_centres, true_sizes = np.hsplit(true_boxes, 2)
-    offset = np.linalg.norm((centres[:, None] - true_centres) / screen, axis=-1)  # [boxes, true boxes]
-    diagonal = np.linalg.norm(true_sizes / screen, axis=-1)
-    similarity = 1 - offset / diagonal  # one less the centre divergence
-
-    for box in np.argsort(-confidence, kind="stable"):  # the surest box chooses first, and has no second choice
-        best = similarity[box].argmax()
-        if similarity[box, best] > 0.5 and best not in matches:
-            matches[box] = best
-    return matches
-
-
 def pair_up(
     boxes: np.ndarray, classes: np.ndarray, confidence: np.ndarray, true_boxes: np.ndarray, true_classes: np.ndarray
 ) -> list[Pair]:
     """One frame's predictions and truths, each in exactly one pair."""
-    matches = match_boxes(boxes, confidence, true_boxes)
+    matches = tracker.match_boxes(boxes, confidence, true_boxes)
     pairs = []
     for truth, name in enumerate(true_classes):
         if truth not in matches:
             pairs.append(Pair(str(name), MISSED))
     for box, name, match in zip(boxes, classes, matches, strict=True):
-        if match == NO_MATCH:
+        if match == tracker.NO_MATCH:
             pairs.append(Pair(SPURIOUS, str(name)))
         else:
             error = np.linalg.norm(box[:2] - true_boxes[match, :2])

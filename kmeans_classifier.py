@@ -82,7 +82,6 @@ PAPER: dict[str, Any] = {
 }
 NEIGHBOURS = 24  # that vote on a cluster's name
 MOST_STARTS = 1000
-NO_MATCH = -1
 LIBRARIES = ("ale-py", "numpy", "ocatari", "onnxruntime", "scikit-learn")
 
 
@@ -118,25 +117,6 @@ def k_means(encodings: np.ndarray, k: int, args: Args) -> tuple[np.ndarray, np.n
     return kmeans.cluster_centers_[occupied], cluster_of
 
 
-def match_boxes(boxes: np.ndarray, confidence: np.ndarray, true_boxes: np.ndarray) -> np.ndarray:
-    """For each box, the true box that it found, or NO_MATCH (A.1.5). A box is x, y, width and height."""
-    matches = np.full(len(boxes), NO_MATCH)
-    if len(true_boxes) == 0:
-        return matches
-    screen = np.array([160, 210])
-    centres = boxes[:, :2]
-    true_centres, true_sizes = np.hsplit(true_boxes, 2)
-    offset = np.linalg.norm((centres[:, None] - true_centres) / screen, axis=-1)  # [boxes, true boxes]
-    diagonal = np.linalg.norm(true_sizes / screen, axis=-1)
-    similarity = 1 - offset / diagonal  # one less the centre divergence
-
-    for box in np.argsort(-confidence, kind="stable"):  # the surest box chooses first, and has no second choice
-        best = similarity[box].argmax()
-        if similarity[box, best] > 0.5 and best not in matches:
-            matches[box] = best
-    return matches
-
-
 class Truths(NamedTuple):
     """For each found object, the true object that it matches."""
 
@@ -155,8 +135,8 @@ def match_truths(found: Found, data: dict[str, Any]) -> Truths:
     for frame, classes in enumerate(data["classes"]):
         here = np.flatnonzero(found.frame == frame)
         real = np.flatnonzero(classes != "")  # the others are padding
-        matches = match_boxes(found.boxes[here], found.confidence[here], data["boxes"][frame, real])
-        matched = matches != NO_MATCH
+        matches = tracker.match_boxes(found.boxes[here], found.confidence[here], data["boxes"][frame, real])
+        matched = matches != tracker.NO_MATCH
         ours, theirs = here[matched], real[matches[matched]]
         truths.classes[ours] = classes[theirs].tolist()
         truths.offsets[ours] = data["boxes"][frame, theirs] - found.boxes[ours]

@@ -74,6 +74,7 @@ GIVES_UP = {"Pong": 65_200}  # frames, not counting those of the reset
 SCREEN = (210, 160, 3)  # what a detector sees; a few games have more rows
 GATE = 40.0  # pixels. Nothing moves further in one step (Pong's paddle manages 25), so a longer jump is a new object.
 UNUSED = -1  # the class of a detection that only pads its table
+NO_MATCH = -1  # of a box that has found no true object
 LIBRARIES = ("ale-py", "gymnasium", "numpy", "ocatari", "onnxruntime")
 PRESENT = 0.5  # a detector's box is an object if its presence is higher
 SEQUENCE_GAP = 16  # steps between recorded sequences, so that they differ
@@ -981,6 +982,25 @@ def pad_truths(
 def boxes_of(seen: Detections) -> np.ndarray:
     """[games, detections, 4]: the centre's x and y, the width and the height."""
     return np.stack([seen.x, seen.y, seen.width, seen.height], axis=-1)
+
+
+def match_boxes(boxes: np.ndarray, confidence: np.ndarray, true_boxes: np.ndarray) -> np.ndarray:
+    """For each box, the true box that it found, or NO_MATCH (A.1.5). A box is x, y, width and height."""
+    matches = np.full(len(boxes), NO_MATCH)
+    if len(true_boxes) == 0:
+        return matches
+    screen = np.array([160, 210])
+    centres = boxes[:, :2]
+    true_centres, true_sizes = np.hsplit(true_boxes, 2)
+    offset = np.linalg.norm((centres[:, None] - true_centres) / screen, axis=-1)  # [boxes, true boxes]
+    diagonal = np.linalg.norm(true_sizes / screen, axis=-1)
+    similarity = 1 - offset / diagonal  # one less the centre divergence
+
+    for box in np.argsort(-confidence, kind="stable"):  # the surest box chooses first, and has no second choice
+        best = similarity[box].argmax()
+        if similarity[box, best] > 0.5 and best not in matches:
+            matches[box] = best
+    return matches
 
 
 def random_frames(game: str, count: int, seed: int, blended: bool) -> dict[str, Any]:

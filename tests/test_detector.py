@@ -1,7 +1,6 @@
 """kmeans_classifier.py and eval_detector.py."""
 
 import errno
-import inspect
 import json
 import os
 import shutil
@@ -135,7 +134,7 @@ def test_scores_by_hand():
     }
     expected = {"precision": 1 / 4, "recall": 1 / 3, "f_score": 2 / 7, "center_error": 1}
     assert eval_detector.scores(pairs, list(true_classes)) == expected
-    assert eval_detector.match_boxes(np.array([[82, 100, 2, 4]]), np.ones(1), truth).tolist() == [-1]
+    assert tracker.match_boxes(np.array([[82, 100, 2, 4]]), np.ones(1), truth).tolist() == [-1]
 
 
 def test_what_stands_still_is_left_out_of_the_moving_score():
@@ -146,11 +145,6 @@ def test_what_stands_still_is_left_out_of_the_moving_score():
 
     last = eval_detector.on_moving_objects([frame(step) for step in range(10)])[-1]
     assert last.true_boxes.tolist() == [[9, 50, 4, 4]] and last.classes.tolist() == ["Chicken"]
-
-
-def test_both_scripts_match_boxes_alike():
-    assert inspect.getsource(kmeans_classifier.match_boxes) == inspect.getsource(eval_detector.match_boxes)
-    assert kmeans_classifier.NO_MATCH == eval_detector.NO_MATCH
 
 
 def test_a_game_without_true_objects_is_not_scored(folder, monkeypatch):
