@@ -55,6 +55,16 @@ SCOBOTS = {
     "Kangaroo": 4050,
     "Seaquest": 2411,
 }
+PPO_GAMES = ("Pong", "Boxing", "Asterix", "Seaquest", "Freeway")
+PPO_ABLATIONS = {  # what is left out, the command, and the games that it is run in
+    "nothing": ("nothing", "ppo_scobot.py", PPO_GAMES),
+    "history": ("past actions and rewards", "benchmarks/ppo_ablations.py history", PPO_GAMES[:4]),
+    "aversion": ("loss aversion", "ppo_scobot.py --loss-aversion 1", ("Pong", "Boxing")),
+    "scaling": ("standardising and the square root", "ppo_scobot.py --no-norm-reward", PPO_GAMES),
+    "root": ("the square root alone", "benchmarks/ppo_ablations.py root", ("Boxing", "Asterix", "Seaquest")),
+    "soap": ("SOAP, for Adam", "ppo_scobot.py --no-soap", PPO_GAMES[:4]),
+}
+CLOSE_CALLS = ("root", "soap")  # these are also left out of whole runs of Asterix, with every seed
 ABLATIONS = {
     "nothing": "nothing",
     "race": "the race: every child plays to the end",
@@ -222,6 +232,20 @@ class Report:
             ours = self.over_seeds(f"{game.lower()}-{{}}", form)
             rows.append([game, *ours, format(SCOBOTS[game], form), format(human, form)])
         return markdown("Game|Mean score (95% interval)|Each seed|SCoBots' best network|Human", rows)
+
+    def ppo_ablations(self) -> str:
+        rows = []
+        for part, (label, _, games) in PPO_ABLATIONS.items():
+            scores = {game: self.one(f"ppo-without-{part}-{game.lower()}", form=number_form(game)) for game in games}
+            rows.append([label, *(scores.get(game, "") for game in PPO_GAMES)])
+        return markdown("|".join(["Left out", *PPO_GAMES]), rows)
+
+    def close_calls(self) -> str:
+        rows = [["nothing", *self.over_seeds("asterix-{}", ",.0f")]]
+        for part in CLOSE_CALLS:
+            label, _, _ = PPO_ABLATIONS[part]
+            rows.append([label, *self.over_seeds(f"ppo-long-{part}-asterix-{{}}", ",.0f")])
+        return markdown("Left out|Asterix (95% interval)|Each seed", rows)
 
     def crossed(self) -> str:
         rows = []

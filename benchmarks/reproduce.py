@@ -24,6 +24,7 @@ from report import ROOT, SEEDS
 
 Table = Literal[
     "scores",
+    "ppo-ablations",
     "plain",
     "ablations",
     "detectors",
@@ -58,10 +59,12 @@ class Args:
 
 Stages = list[list[Job]]  # the jobs of a stage are independent, and may need those of the stage before
 GAMES = ("Pong", "Boxing")
+# These would start a process on each core.
+SHARING_SCRIPTS = ("ppo_scobot.py", "refine_rules.py", "benchmarks/ppo_ablations.py", "benchmarks/search_ablations.py")
 
 
-def training(game: str) -> str:
-    return "ppo_scobot.py --game Pong --pruned" if game == "Pong" else f"ppo_scobot.py --game {game}"
+def training(game: str, script: str = "ppo_scobot.py") -> str:
+    return f"{script} --game Pong --pruned" if game == "Pong" else f"{script} --game {game}"
 
 
 def networks(games: Iterable[str], seeds: Iterable[int]) -> list[Job]:
@@ -102,6 +105,20 @@ def scores() -> Stages:
         name = game.lower()
         crossed.append([(f"cross-{name}", f"play.py --policy @{name}-1/agent.pt --detector pretrained/{game}")])
     return [[*networks(report.PUBLISHED, SEEDS), paper], crossed]
+
+
+def ppo_ablations() -> Stages:
+    jobs = []
+    for part, (_, script, games) in report.PPO_ABLATIONS.items():
+        for game in games:
+            command = f"{training(game, script)} --num-states 0 --total-timesteps 1000000"
+            jobs.append([(f"ppo-without-{part}-{game.lower()}", command)])
+    for part, seed in itertools.product(report.CLOSE_CALLS, SEEDS):
+        _, script, _ = report.PPO_ABLATIONS[part]
+        jobs.append(
+            [(f"ppo-long-{part}-asterix-{seed}", f"{training('Asterix', script)} --num-states 0 --seed {seed}")]
+        )
+    return [jobs]
 
 
 def detectors() -> Stages:
@@ -217,6 +234,7 @@ def stages(table: Table, paper: bool) -> Stages:
     """A table's jobs."""
     tables = {
         "scores": scores(),
+        "ppo-ablations": ppo_ablations(),
         "detectors": detectors(),
         "detector-ablations": detector_ablations(),
         "eclaire": extractions(),
@@ -245,7 +263,7 @@ def run(job: Job, results: Path) -> None:
         for index, word in enumerate(flags):
             if word.startswith("@"):
                 flags[index] = str(out.parent / word.removeprefix("@"))
-        if script in ("ppo_scobot.py", "refine_rules.py", "benchmarks/search_ablations.py"):
+        if script in SHARING_SCRIPTS:
             flags += ["--workers", "1"]
         if script == "kmeans_classifier.py":
             flags.append("--overwrite")

@@ -71,6 +71,11 @@ def bare(game: str, steps: int) -> float:
     return steps / (time.perf_counter() - start)
 
 
+def bare_on_all_cores(game: str, cores: int) -> float:
+    with multiprocessing.Pool(cores) as pool:
+        return sum(pool.starmap(bare, [(game, 10_000)] * cores))
+
+
 def environment(game: str, games: int = 32, turns: int = 10, steps: int = 30) -> float:
     """The speed of one worker's games, as a share of a bare emulator's. They take turns, so both meet the same load."""
     focus = relations.make_focus(game, pruned=game == "Pong")
@@ -183,14 +188,15 @@ def named(prefix: str, figures: Figures) -> Figures:
 
 
 def time_game(game: str, cores: int, args: Args) -> Figures:
-    with multiprocessing.Pool(cores) as pool:
-        limit = sum(pool.starmap(bare, [(game, 20_000)] * cores))
+    limit = bare_on_all_cores(game, cores)
     row: Figures = {"bare emulator, steps/s": limit}
     flags = ["--pruned"] if game == "Pong" else []
     if "environment" in args.parts:
         row["environment, % of the emulator"] = 100 * environment(game)
     if "training" in args.parts:
         row |= named("ours", ours(game, args.steps, *flags))
+        limit = (limit + bare_on_all_cores(game, cores)) / 2  # before and after, since a machine's speed drifts
+        row["bare emulator, steps/s"] = limit
         row["ours, % of the emulator"] = 100 * row["ours, steps/s"] / limit
         row["stable-baselines3, steps/s"] = baseline(game)
 
