@@ -80,7 +80,7 @@ DETECTOR_ABLATIONS = {  # what is left out, and the command
     "pixel-losses": ("cross-entropy and pixels, for the paper's squared errors", "space_moc.py --no-pixel-losses"),
     "motion-floor": ("the floor under motion's weight", "space_moc.py --motion-floor 0"),
 }
-PIPELINES = ("Pong", "Boxing", "Asterix", "Kangaroo")  # from pixels to a network to rules
+PIPELINES = ("Pong", "Boxing", "Tennis", "Kangaroo")  # from pixels to a network to rules
 SHIPPED = {"Boxing": 3, "Bowling": 2, "Tennis": 2, "Kangaroo": "shipped"}  # the run of pretrained/'s rules, if not 1
 # The NSRL paper's Table 2, in the order of nsrl_blocks.py's rows.
 TABLE_2 = {
@@ -354,6 +354,9 @@ class Report:
     def detectors(self) -> str:
         rows = [[game, *self.detection(f"det-{game.lower()}")] for game in PUBLISHED]
         return markdown(f"Game|{DETECTION}", rows)
+
+    def paper_detector(self) -> str:
+        return markdown(f"Game|{DETECTION}", [["Pong", *self.detection("det-pong-paper")]])
 
     def detector_ablations(self) -> str:
         rows = []

@@ -128,6 +128,12 @@ def detectors() -> Stages:
         seen = f"seen-{name}", f"play.py --policy pretrained/{game}/rules.txt --detector @det-{name}"
         jobs.append([*detector(f"det-{name}", game), seen])
         jobs.append([(f"random-{name}", f"play.py --game {game}")])
+    paper = [
+        ("det-pong-paper", "space_moc.py --game Pong --paper --batch-size 1 --glimpses 16 --pixels 2048"),
+        ("det-pong-paper-clusters", "kmeans_classifier.py --detector @det-pong-paper"),
+        ("det-pong-paper-score", "eval_detector.py --detector @det-pong-paper --frames @held-out-pong/frames.npz"),
+    ]
+    jobs.append(paper)
     return [clips(), jobs]
 
 
@@ -197,7 +203,7 @@ def pixels() -> Stages:
     jobs = []
     for game in report.PIPELINES:
         name = f"pixels-{game.lower()}"
-        steps = 2_000_000 if game == "Pong" else 1_000_000
+        steps = 2_000_000 if game in ("Pong", "Tennis") else 1_000_000
         job = [
             (name, f"space_moc.py --game {game}"),
             (f"{name}-clusters", f"kmeans_classifier.py --detector @{name} --no-align"),
