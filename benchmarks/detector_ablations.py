@@ -7,10 +7,18 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import space_moc
 from space_moc import total_loss
+
+
+class PlainScenery(space_moc.Scenery):
+    def moves(self, codes: np.ndarray) -> np.ndarray:
+        return (codes != self.usual) & self.watched
+
 
 # For each part that has no flag, the values that turn it off.
 PARTS: dict[str, dict[str, Any]] = {
@@ -18,13 +26,19 @@ PARTS: dict[str, dict[str, Any]] = {
     "continuity": {"CONTINUITY_COEF": 0},
     "colours": {"colour_groups": lambda frames, scenery: {}},
     "resting": {"empty_scene": lambda mode, frames: mode},
+    "stripes": {"Scenery": PlainScenery},
 }
 
-if __name__ == "__main__":
-    if len(sys.argv) < 2 or sys.argv[1] not in PARTS:
-        sys.exit(f"error: first name the part to leave out: {', '.join(PARTS)}")
-    for name, value in PARTS[sys.argv.pop(1)].items():
+
+def leave_out(part: str) -> None:
+    if part not in PARTS:
+        sys.exit(f"error: name the part to leave out: {', '.join(PARTS)}")
+    for name, value in PARTS[part].items():
         setattr(space_moc, name, value)
+
+
+if __name__ == "__main__":
+    leave_out(sys.argv.pop(1) if sys.argv[1:] else "")
     try:
         space_moc.main(space_moc.parse_args())
     except (ValueError, OSError) as error:

@@ -1,6 +1,7 @@
 """Score the motion boxes that teach the detector, to show what learning adds. They have no classes.
 
 python benchmarks/motion_boxes.py
+python benchmarks/motion_boxes.py --games Boxing --without colours
 """
 
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import tyro
+from detector_ablations import leave_out
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 import eval_detector
@@ -21,8 +23,11 @@ ANY = "any"  # the one class that every box and every true object is given
 def main(
     games: tuple[str, ...] = ("Pong", "Boxing", "Skiing"),
     num_frames: int = eval_detector.Args.num_frames,
+    without: str | None = None,
 ) -> None:
-    """Score motion boxes on the frames that eval_detector.py scores a detector on."""
+    """Score motion boxes on the frames of eval_detector.py. `without` names a part to leave out."""
+    if without:
+        leave_out(without)
     for game in map(tracker.game_name, games):
         data = tracker.labelled_frames(None, game, num_frames, eval_detector.Args.seed)
         _, motion = space_moc.find_motion(data["frames"][None], game)  # as one sequence: [1, N, M, 4]

@@ -138,7 +138,7 @@ def rules_audit(name: str, game: str, change: str) -> Audit:
 
 AUDITS = {
     "Pong: a network that sees the enemy": Audit(
-        "audit-pong-enemy-lazy", "pretrained/Pong/sees_enemy.pt", "table1-pong-full-2-ram", LAZY
+        "audit-pong-enemy-lazy", "pretrained/Pong/sees_enemy.pt", "audit-pong-enemy", LAZY
     ),
     "Pong: the pruned network": Audit("audit-pong-pruned-lazy", "pretrained/Pong/agent.pt", "pong-1", LAZY),
     "Pong: plain rules": Audit("audit-pong-rules-lazy", "pretrained/Pong/rules.txt", shipped("Pong"), LAZY),

@@ -170,13 +170,13 @@ def ablations() -> Stages:
 
 
 def audit() -> Stages:
-    freeway = [[("freeway", report.FREEWAY)]]
+    normal = [[("freeway", report.FREEWAY)], [("audit-pong-enemy", "play.py --policy pretrained/Pong/sees_enemy.pt")]]
     jobs = []
     for row in report.AUDITS.values():
         jobs.append([(row.name, f"play.py --policy {row.policy} {row.change}")])
         if row.repair:
             jobs.append([(f"{row.name}-repaired", f"{row.repair} {row.change}")])
-    return [freeway, jobs]
+    return [normal, jobs]
 
 
 def table1(paper: bool) -> Stages:
