@@ -340,11 +340,15 @@ class Report:
         rows = []
         for game in PIPELINES:
             name = game.lower()
+            from_ram = {"network": f"{name}-1", "rules": f"plain-{name}-1", "alone": f"plain-{name}-1"}
             row = [game, self.one(f"pixels-{name}-network", lambda run: run["steps"] / 1e6)]
-            for pixels, ram in (f"pixels-{name}-network", f"{name}-1"), (f"pixels-{name}-rules", f"plain-{name}-1"):
-                row += [self.one(pixels, form=number_form(game)), self.gain(game, pixels, ram)]
-            rows.append([*row, self.one(f"pixels-{name}-rules", key("rules"), "d")])
-        return markdown("Game|Million steps|Network|Share of RAM's gain|Plain rules|Share of RAM's gain|How many", rows)
+            for stage, ram in from_ram.items():
+                pixels = f"pixels-{name}-{stage}"
+                row.append(f"{self.one(pixels, form=number_form(game))} ({self.gain(game, pixels, ram)})")
+            rows.append(row)
+        return markdown(
+            "Game|The network's million steps|Network|Rules, with it as adviser|Rules, with no adviser", rows
+        )
 
     def detection(self, name: str) -> list[str]:
         """Of the objects that move."""

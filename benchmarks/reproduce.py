@@ -209,6 +209,7 @@ def pixels() -> Stages:
             (f"{name}-clusters", f"kmeans_classifier.py --detector @{name} --no-align"),
             (f"{name}-network", f"{training(game)} --detector @{name} --total-timesteps {steps}"),
             (f"{name}-rules", f"refine_rules.py --policy @{name}-network/agent.pt"),
+            (f"{name}-alone", f"refine_rules.py --game {game} --detector @{name}"),
         ]
         jobs.append(job)
     return [jobs]
