@@ -135,7 +135,8 @@ def match_truths(found: Found, data: dict[str, Any]) -> Truths:
     for frame, classes in enumerate(data["classes"]):
         here = np.flatnonzero(found.frame == frame)
         real = np.flatnonzero(classes != "")  # the others are padding
-        matches = tracker.match_boxes(found.boxes[here], found.confidence[here], data["boxes"][frame, real])
+        true_boxes = data["boxes"][frame, real]
+        matches = tracker.match_boxes(found.boxes[here], found.confidence[here], true_boxes)
         matched = matches != tracker.NO_MATCH
         ours, theirs = here[matched], real[matches[matched]]
         truths.classes[ours] = classes[theirs].tolist()
