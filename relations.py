@@ -607,8 +607,8 @@ class FeatureGames:
         self.scene = Scene(walls, headings, *self.past)
 
         # Group the features by relation, so that each function runs once a step, on all of its objects together.
-        self.count = len(focus.features)
-        needs = np.zeros((len(self.names), self.count), np.float32)
+        self.num_features = len(focus.features)
+        needs = np.zeros((len(self.names), self.num_features), np.float32)
         rows = defaultdict(list)
         for column, feature in enumerate(focus.features):
             relation, arguments = parse(feature, self.names)
@@ -630,6 +630,7 @@ class FeatureGames:
                 views.append(Objects(*self.tables.setdefault(chosen, table)))
             self.groups.append((RELATIONS[relation], views, np.array(columns)))
         self.classes = np.tile(self.games.slot_class, (count, 1))  # [games, slots]
+        self.rows = np.arange(count)[:, None]
 
     def slots_of(self, name: str) -> list[int]:
         """Of one object, or of a whole class."""
@@ -641,12 +642,13 @@ class FeatureGames:
     def objects(self) -> np.ndarray:
         """The tracks [fields, games, objects], renumbered within each class by distance to the player, who is first."""
         now = Objects(*self.games.tracks)
-        player = np.s_[:, :1]
+        players = np.where(self.classes == 0, now.present, 0)  # a detector's mistake can push the player out of slot 0
+        player = self.rows, players.argmax(1, keepdims=True)
         distance = np.hypot(now.x - now.x[player], now.y - now.y[player])
         distance = np.where(now.present[player], distance, 0)
         distance = np.where(now.present, distance, np.inf)  # absent objects come last
         order = np.lexsort([distance, self.classes])  # [games, objects]: by class, and then by distance
-        order += np.arange(0, order.size, len(self.names))[:, None]  # as places among the slots of all games
+        order += self.rows * len(self.names)  # as places among the slots of all games
         table = self.games.tracks.reshape(-1, order.size).take(order, axis=1)
         if self.hidden:
             table[:, :, self.hidden] = 0
@@ -656,7 +658,7 @@ class FeatureGames:
         objects = self.objects()
         for slots, table in self.tables.items():
             objects.take(slots, axis=2, out=table)
-        features = np.empty((self.games.count, self.count), np.float32)
+        features = np.empty((self.games.count, self.num_features), np.float32)
         for relation, arguments, columns in self.groups:
             features[:, columns] = relation(self.scene, *arguments)
         absent = 1 - Objects(*objects).present.take(self.needed, axis=1)
@@ -677,7 +679,10 @@ class FeatureGames:
 
     def step(self, actions: np.ndarray) -> tuple[np.ndarray, Outcome]:
         """An action of -1 leaves its game paused."""
-        pressed = {game: self.actions[action] for game, action in enumerate(actions.tolist()) if action >= 0}
+        pressed = {}
+        for game, action in enumerate(actions.tolist()):
+            if action >= 0:
+                pressed[game] = self.actions[action]
         outcome = self.games.step(pressed)
         latest = np.concatenate([self.controls.take(actions, axis=1), outcome.reward[None]])
         latest = latest[:, None, :, None]  # [fields, 1, games, 1]
@@ -807,7 +812,8 @@ class VectorEnv(gym.vector.VectorEnv):
         try:
             for pipe, share in zip(self.pipes, theirs, strict=True):
                 pipe.send((method, share))
-            return [method(self.batch, ours), *(pipe.recv() for pipe in self.pipes)]
+            results = [method(self.batch, ours)]  # while the others work
+            return results + [pipe.recv() for pipe in self.pipes]
         except (EOFError, ConnectionError):
             raise ChildProcessError("an environment worker died") from None
 

@@ -130,6 +130,14 @@ def test_objects_are_numbered_by_distance_and_absent_ones_are_zero():
     assert pong.reset(seed=0)[0].tolist() == [0, 0, 142]
 
 
+def test_distances_are_from_the_player_in_whichever_slot_it_is():
+    env = Env(Focus("Freeway", ["x(Chicken1)", *(f"distance(Chicken1,Car{i})" for i in range(1, 11))], ["NOOP"]))
+    play(env, [0] * 20)
+    env.batch.games.tracks[:, :, 0] = 0  # as when a detector's mistake has held the first slot, and is gone
+    ((x, *distances),) = env.batch.features()
+    assert x > 100 and distances == sorted(distances) and distances[0] > 0
+
+
 @pytest.mark.parametrize(
     "hidden, seen",
     [("car1", [0, 1, 0, 1]), ("Car2", [1, 0, 1, 1]), ("car", [0, 0, 0, 1]), ("Chicken1", [1, 1, 0, 0])],
