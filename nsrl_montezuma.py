@@ -4,8 +4,7 @@
     python nsrl_montezuma.py --controller pixels
     python nsrl_montezuma.py --load pretrained/MontezumaRevenge/agent.pt --gif
 
-Learns to fetch the key and open the door, which scores 400. On one core that takes about five minutes from RAM, and
-fifteen from pixels. Needs no sibling file.
+Learns in minutes to fetch the key and open the door, which scores 400. Needs no sibling file.
 
 A meta-controller reasons over the room's predicates and picks a location, as the atom Move(man, location). A controller
 works the joystick until the man is there. Both learn by Double DQN with prioritised replay. No route is given. The
@@ -221,7 +220,7 @@ DQN_FRAMES, DQN_SIZE = 4, (84, 84)  # what the paper's controller sees
 SMALL_FRAMES, SMALL_SIZE = 2, (32, 40)  # what ours sees; two frames show which way the skull rolls
 ROOM_BOX = (0, 52, 160, 180)  # left, top, right and bottom: the screen without the score, the lives and the ground
 SHRINK = 4  # each number of a small frame is the mean of 4 x 4 pixels of that box
-MAX_NOOPS = 30
+NOOPS = range(31)  # the steps that an episode may wait at its start. Nothing else in the game is random.
 OPTION_STEPS = 500  # an option that takes this long has failed
 MAX_DECISIONS = 20  # in an episode
 
@@ -383,10 +382,6 @@ class Room:
         self.option = None
         self.over = terminal or self.decisions == MAX_DECISIONS
         return Transition(option.state, option.goal, reward, discount, self.state)
-
-
-def random_noops(rng: np.random.Generator) -> int:
-    return int(rng.integers(MAX_NOOPS + 1))
 
 
 # ---- The meta-controller's reasoner (4.2 and 4.3). nsrl_blocks.py has a copy. ----
@@ -667,7 +662,8 @@ class Replay:
         rows = totals.searchsorted(rng.random(size) * totals[-1])
         drawn = [self.transitions[row] for row in rows]
         batch = Transition(*map(to_tensor, zip(*drawn, strict=True)))
-        importance = to_tensor((priorities[rows] / priorities.min()) ** -beta)  # the greatest possible is 1
+        odds = priorities[rows] / priorities.min()  # against the least likely, so that no weight is above 1
+        importance = to_tensor(odds**-beta)
         if batch.weight.ndim == 2:  # the controller's: [N, L]
             importance = importance[:, None]
         return rows, batch._replace(weight=batch.weight * importance)
@@ -801,7 +797,8 @@ def train(run: Run, args: Args, out: Path) -> None:
     first_step = run.steps
     start_time = time.perf_counter() - run.train_seconds
     rng = np.random.default_rng([args.seed, first_step])
-    rooms = [Room(args, int(rng.integers(2**31))) for _ in range(args.num_envs)]
+    seeds = [rng.integers(2**31) for _ in range(args.num_envs)]
+    rooms = [Room(args, int(seed)) for seed in seeds]
     epsilons = np.geomspace(EPSILON_MOST, EPSILON_LEAST, args.num_envs)
     loss = partial(controller_loss, gap=args.gap)
     controller = Learner(agent.controller, loss, args.buffer_size, args.batch_size, args.learning_rate)
@@ -828,7 +825,7 @@ def train(run: Run, args: Args, out: Path) -> None:
                 if archive.cells and rng.random() < args.restarts:  # ours, from Go-Explore
                     archive.restart(room, rng)
                 else:
-                    room.reset(random_noops(rng))
+                    room.reset(rng.choice(NOOPS))
 
             # Play.
             choose_goals(rooms, best_goals, rng, epsilon=max(1 - 2 * progress, META_EPSILON_LEAST))
@@ -870,8 +867,18 @@ def train(run: Run, args: Args, out: Path) -> None:
 
 # ---- Evaluation, and reading rules from the attention (5.3) ----
 
-TEST_STREAM, SELECTION_STREAM = 2**32, 2**32 + 1  # of random numbers; training's is the step that it starts from
 LEAST_SHARE = 0.05  # of its move's κ, for a rule to be printed
+
+
+class Split(NamedTuple):
+    """A set of episodes. Those that select the best agent are never those that it is scored on."""
+
+    stream: int  # of random numbers; training's is the step that it starts from
+    noops: range
+
+
+TEST = Split(2**32, noops=NOOPS[1::2])
+SELECTION = Split(2**32 + 1, noops=NOOPS[0::2])
 
 
 class Move(NamedTuple):
@@ -892,16 +899,16 @@ class Evaluation(NamedTuple):
         return f"return {np.mean(self.returns):.1f}, {sum(self.cut_off)} of {len(self.cut_off)} cut off"
 
 
-def make_rooms(args: Args, stream: int) -> list[Room]:
-    seeds = np.random.SeedSequence([args.seed, stream]).generate_state(args.episodes)
+def make_rooms(args: Args, split: Split) -> list[Room]:
+    seeds = np.random.SeedSequence([args.seed, split.stream]).generate_state(args.episodes)
     return [Room(args, int(seed) // 2) for seed in seeds]  # the emulator's seed has 31 bits
 
 
-def evaluate(agent: Agent, rooms: list[Room], seed: int, stream: int) -> Evaluation:
+def evaluate(agent: Agent, rooms: list[Room], seed: int, split: Split) -> Evaluation:
     """Play one greedy episode in each room."""
-    rng = np.random.default_rng([seed, stream])
+    rng = np.random.default_rng([seed, split.stream])
     for room in rooms:
-        room.reset(random_noops(rng))
+        room.reset(rng.choice(split.noops))
     best_goals = agent.best_goals()
     moves: Counter[Move] = Counter()
     playing = rooms
@@ -1107,7 +1114,7 @@ def merit(evaluation: Evaluation) -> tuple[float, int]:
 
 
 class Selection:
-    """Evaluations during training. Their seeds are not those of the final score."""
+    """Evaluations during training."""
 
     def __init__(self, run: Run, args: Args) -> None:
         self.run = run
@@ -1124,8 +1131,8 @@ class Selection:
 
     def play(self, agent: Agent) -> Evaluation:
         if not self.rooms:
-            self.rooms = make_rooms(self.args, SELECTION_STREAM)
-        evaluation = evaluate(agent, self.rooms, self.args.seed, SELECTION_STREAM)
+            self.rooms = make_rooms(self.args, SELECTION)
+        evaluation = evaluate(agent, self.rooms, self.args.seed, SELECTION)
         self.run.selection_steps += sum(evaluation.lengths)
         return evaluation
 
@@ -1161,13 +1168,13 @@ SCREEN_X, SCREEN_Y = -1, 308  # at (x, y) in RAM, the man's top left pixel is at
 
 def reach(agent: Agent, rooms: list[Room], seed: int) -> dict[str, int]:
     """In how many rooms the controller alone gets from the start to each location."""
-    rng = np.random.default_rng([seed, TEST_STREAM])
+    rng = np.random.default_rng([seed, TEST.stream])
     counts = {}
     for goal, location in enumerate(LOCATIONS):
         if goal == START:
             continue
         for room in rooms:
-            room.reset(random_noops(rng))
+            room.reset(rng.choice(TEST.noops))
             room.choose(goal)
         playing = rooms
         while playing:
@@ -1414,8 +1421,8 @@ def quote(path: Path) -> str:
 
 def report(run: Run, args: Args, out: Path) -> None:
     """Score the best agent, and print and save what it does."""
-    rooms = make_rooms(args, TEST_STREAM)
-    evaluation = evaluate(run.best, rooms, args.seed, TEST_STREAM)
+    rooms = make_rooms(args, TEST)
+    evaluation = evaluate(run.best, rooms, args.seed, TEST)
     meta = run.best.meta
     lines = explain(meta, evaluation.moves)
     print(*lines, sep="\n")

@@ -2,7 +2,8 @@
 
     python benchmarks/nsrl_ablations.py runs/montezuma runs/blocks
 
-Montezuma's Revenge   untrained_meta_returns, _lengths and _cut_off: the controller under new meta-controllers
+Montezuma's Revenge   untrained_meta_returns, _lengths and _cut_off: the controller under new meta-controllers;
+                      late_start_returns: episodes that wait longer at the start than any in training
 Blocks World          uniform_attention: Table 2 with the attention made uniform; rules_alone: Table 2 played by the
                       printed rules; large: those rules on 10 to 50 blocks
 """
@@ -33,14 +34,23 @@ def untrained_meta(path: Path, settings: dict[str, Any]) -> dict[str, Any]:
     agent = montezuma.load(path).best
     torch.manual_seed(args.seed)
     returns, lengths, cut_off = [], [], []
-    for episode, room in enumerate(montezuma.make_rooms(args, montezuma.TEST_STREAM)):
+    for episode, room in enumerate(montezuma.make_rooms(args, montezuma.TEST)):
         agent.meta = montezuma.make_meta(args)
-        evaluation = montezuma.evaluate(agent, [room], args.seed + episode, montezuma.TEST_STREAM)
+        evaluation = montezuma.evaluate(agent, [room], args.seed + episode, montezuma.TEST)
         returns += evaluation.returns
         lengths += evaluation.lengths
         cut_off += evaluation.cut_off
     print(f"With an untrained meta-controller: {np.mean(returns):.1f}; {sum(cut_off)} of {len(returns)} cut off")
     return {"untrained_meta_returns": returns, "untrained_meta_lengths": lengths, "untrained_meta_cut_off": cut_off}
+
+
+def late_starts(path: Path, settings: dict[str, Any]) -> dict[str, Any]:
+    """Episodes that wait longer than any in training, so that the skull is elsewhere."""
+    args = montezuma.Args(**settings | {"load": path, "resume": False})
+    late = montezuma.TEST._replace(noops=range(31, 61))
+    evaluation = montezuma.evaluate(montezuma.load(path).best, montezuma.make_rooms(args, late), args.seed, late)
+    print(f"After 31 to 60 no-ops: {evaluation.summary()}")
+    return {"late_start_returns": evaluation.returns}
 
 
 class Uniform(blocks.Reasoner):
@@ -86,7 +96,7 @@ def many_blocks(agent: torch.nn.Module, args: blocks.Args, task: str) -> dict[st
 def ablate(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
     path = Path(settings["load"] or folder / "agent.pt")
     if "controller" in settings:
-        return untrained_meta(path, settings)
+        return untrained_meta(path, settings) | late_starts(path, settings)
     args = blocks.Args(seed=settings["seed"], reasoner="ablated", episodes=min(settings["episodes"], EPISODES))
     agent, task, _ = blocks.load(path, settings["task"])
     if isinstance(agent, blocks.Rules):

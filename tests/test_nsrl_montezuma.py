@@ -33,7 +33,7 @@ def quick(monkeypatch):
     monkeypatch.setattr(nsrl, "LEARNING_STARTS", 10)
     monkeypatch.setattr(nsrl, "OPTION_STEPS", 5)
     monkeypatch.setattr(nsrl, "MAX_DECISIONS", 2)
-    monkeypatch.setattr(nsrl, "MAX_NOOPS", 2)
+    monkeypatch.setattr(nsrl, "NOOPS", range(3))
     monkeypatch.setattr(nsrl, "reach", lambda *_: {})
 
 
@@ -106,13 +106,12 @@ def test_an_option_lasts_500_steps():
 @pytest.mark.parametrize("action, cut_off", [(0, True), (LEFT, False)])
 def test_a_stall_is_cut_off_and_a_death_is_not(monkeypatch, action, cut_off):
     monkeypatch.setattr(nsrl, "OPTION_STEPS", 40)
-    monkeypatch.setattr(nsrl, "random_noops", lambda _: 7)
     agent, room = nsrl.Agent(Args()), Room(Args(), 0)
     agent.meta.forward = lambda _: torch.eye(6)[[KEY] * 12]
     agent.act = lambda *_: [action]
     for _ in range(2):  # a room's second episode counts from 0 too
         before = room.steps
-        evaluation = nsrl.evaluate(agent, [room], 0, 0)
+        evaluation = nsrl.evaluate(agent, [room], 0, nsrl.Split(0, noops=range(7, 8)))
         assert evaluation.figures() == {"returns": [0], "lengths": [room.steps - before], "cut_off": [cut_off]}
         assert (evaluation.lengths == [7 + 40]) == cut_off
     assert evaluation.summary() == f"return 0.0, {int(cut_off)} of 1 cut off"
@@ -389,6 +388,7 @@ def test_the_pretrained_agent_scores_400_and_needs_its_meta_controller(tmp_path,
     figures = results(tmp_path)
     assert figures["returns"] == [400] and figures["cut_off"] == [False] and figures["reached"]["key"] == 1
     assert 150 < figures["lengths"][0] < 300 and figures["untrained_meta_returns"] == [0] and figures["agreement"] == 1
+    assert figures["late_start_returns"] == [400]
     assert Image.open(tmp_path / "play.gif").n_frames > 100
     assert (tmp_path / "rules.txt").read_text("utf-8") in (ROOT / "docs/nsrl_montezuma.md").read_text("utf-8")
 
@@ -396,7 +396,7 @@ def test_the_pretrained_agent_scores_400_and_needs_its_meta_controller(tmp_path,
 def test_the_pretrained_pixel_agent_scores_400():
     path = AGENT.with_name("pixels.pt")
     room = Room(Args(load=path), 0)
-    assert nsrl.evaluate(nsrl.load(path).best, [room], 0, 0).returns == [400] and room.pixels
+    assert nsrl.evaluate(nsrl.load(path).best, [room], 0, nsrl.TEST).returns == [400] and room.pixels
 
 
 # ---- Keeping the best agent, and resuming ----
@@ -406,9 +406,9 @@ def script_the_selection(monkeypatch, outcomes):
     """Give the selection's evaluations these scores and stalls, in turn. Returns copies of the agents that played."""
     evaluate, played, outcomes = nsrl.evaluate, [], iter(outcomes)
 
-    def scripted(agent, rooms, seed, stream):
-        evaluation = evaluate(agent, rooms, seed, stream)
-        if stream != nsrl.SELECTION_STREAM:
+    def scripted(agent, rooms, seed, split):
+        evaluation = evaluate(agent, rooms, seed, split)
+        if split != nsrl.SELECTION:
             played.append(agent)
             return evaluation
         played.append(copy.deepcopy(agent))
@@ -467,11 +467,19 @@ def test_every_step_that_learns_or_selects_is_counted(tmp_path, monkeypatch, qui
     assert f"Steps: {figures['total_steps']}," in capsys.readouterr().out
 
 
-def test_selection_and_the_final_score_have_different_seeds():
-    def seeds(stream):
-        return {room.ale.getInt("random_seed") for room in nsrl.make_rooms(Args(episodes=2), stream)}
+def test_selection_and_the_final_score_share_no_episode(quick):
+    def episodes(split):
+        rooms = nsrl.make_rooms(Args(episodes=2), split)
+        waits = set()
+        for room in rooms:
+            room.reset = lambda noops, reset=room.reset: (waits.add(noops), reset(noops))
+        for seed in range(10):
+            nsrl.evaluate(agent, rooms, seed, split)
+        return {room.ale.getInt("random_seed") for room in rooms}, waits
 
-    assert len(seeds(nsrl.SELECTION_STREAM) | seeds(nsrl.TEST_STREAM)) == 4
+    agent = nsrl.Agent(Args())
+    for selected, scored in zip(episodes(nsrl.SELECTION), episodes(nsrl.TEST), strict=True):
+        assert len(selected) > 1 and len(scored) > 1 and selected.isdisjoint(scored)
 
 
 def test_the_papers_networks_train_and_resume(tmp_path, quick):
