@@ -2,8 +2,7 @@
 
     python space_moc.py --game Pong
 
-Takes about six minutes on one core. With its classifier, the detector then has an F-score above 0.99 in Pong.
-Needs no sibling file, and never reads the game's memory.
+Takes under ten minutes on one core. Needs no sibling file, and never reads the game's memory.
 
 SPACE (Lin et al. 2020) is a VAE. Each cell of a grid may hold an object, with latents for presence, place, depth
 and appearance; a mixture of components explains the background. MOC (Delfosse et al. 2023) adds two losses: objects
@@ -99,10 +98,8 @@ class Args:
     """score presence by cross-entropy and boxes in pixels, not both by the paper's squared error"""
     motion_floor: float = 0.1
     """the least weight that the schedule may give to motion"""
-    slack: float = 1.25
-    """how many times more objects than motion boxes the schedule allows; Table 2's beta_underestimation"""
-    pong_slack: float = 1.25
-    """--slack in Pong, for which Table 2 has a value of its own"""
+    slack: float | None = 1.25
+    """how many times more objects than motion boxes the schedule allows; None is Table 2's value for the game"""
 
     architecture: Literal["small", "paper"] = "small"
     """small: 52 x 40 cells on the unresized frame, 12 x 12 glimpses; paper: 16 x 16 cells, 32 x 32 glimpses"""
@@ -134,7 +131,7 @@ PAPER: dict[str, Any] = {
     "anneal_lr": False,
     "pixel_losses": False,
     "motion_floor": 0.0,
-    "pong_slack": 1.5,
+    "slack": None,
     "architecture": "paper",
     "glimpses": 16 * 16,
     "pixels": 128 * 128,
@@ -265,8 +262,9 @@ def flickers(game: str) -> bool:
     """Whether sprites are drawn only on alternate frames, so that many pixels change and at once change back."""
     ale = emulator(game, seed=0, frame_skip=1)
     actions = ale.getMinimalActionSet()
+    choices = np.random.default_rng(0).integers(len(actions), size=400)
     history = []
-    for action in np.random.default_rng(0).integers(len(actions), size=400).repeat(FRAME_SKIP):
+    for action in choices.repeat(FRAME_SKIP):
         ale.act(actions[action])
         history.append(ale.getScreen())
     screens = np.array(history)
@@ -660,6 +658,7 @@ ALPHA_COEF = 5  # λ_α, as in the authors' code; Table 2 says 100
 MATCH_COEF = 5  # β_differ
 GAP_TOLERANCE = 0.1  # β_mismatch
 GAP_COEF = 0.1
+PAPER_SLACK = defaultdict(lambda: 1.25, Pong=1.5)  # β_underestimation, in each game
 MISSED_GAP = 10  # the gap of a motion box in a frame where the model finds nothing
 PAPER_CELLS = 256  # the schedule is written for means over this many cells
 NEIGHBOURHOOD = 20  # how far continuity looks along each axis, in pixels
@@ -809,7 +808,7 @@ def train(
     background, targets = find_motion(frames, args.game)
     most_boxes = targets.shape[2]
     glimpses = args.glimpses or most_boxes + 2
-    slack = args.pong_slack if args.game == "Pong" else args.slack
+    slack = PAPER_SLACK[str(args.game)] if args.slack is None else args.slack
 
     done = checkpoint["step"] if checkpoint else 0
     torch.manual_seed(args.seed + (done << 32))  # a resumed run draws new samples
@@ -834,10 +833,11 @@ def train(
     excess: deque[float] = deque(maxlen=SCHEDULE_WINDOW)  # predicted objects less motion boxes
     lam = 0.0
     logs: dict[str, float] = {}
+    steps = trange(done, args.steps, initial=done, total=args.steps, desc="training", mininterval=1)
 
     with SummaryWriter(str(out), purge_step=done + 1) as writer:
         try:
-            for step in trange(done, args.steps, initial=done, total=args.steps, desc="training", mininterval=1):
+            for step in steps:
                 progress = step / args.steps
                 decay = 1 - progress if args.anneal_lr else 1
                 foreground_group["lr"] = args.learning_rate * decay
@@ -1143,6 +1143,8 @@ def saved_settings(out: Path | None) -> dict[str, Any]:
     """The arguments of the run in `out`."""
     saved = load_checkpoint(out)["args"]
     settings = {name: value for name, value in saved.items() if hasattr(Args, name)}
+    if saved.get("game") == "Pong" and "pong_slack" in saved:  # earlier checkpoints hold Pong's under another name
+        settings["slack"] = saved["pong_slack"]
     if settings.get("frames"):
         settings["frames"] = Path(settings["frames"])
     return settings
@@ -1206,7 +1208,6 @@ LIMITS = {  # the least and the most that each number may be
     "learning_rate": (0, 1),
     "motion_floor": (0, 1),
     "slack": (0, 100),
-    "pong_slack": (0, 100),
     "glimpses": (0, PAPER_CELLS),
     "pixels": (1, HEIGHT * WIDTH),
     "scale_prior_std": (0.001, 100),
@@ -1265,7 +1266,7 @@ def game_name(text: str) -> str:
 def check_args(args: Args) -> None:
     for name, (least, most) in LIMITS.items():
         value = getattr(args, name)
-        if not least <= value <= most:
+        if value is not None and not least <= value <= most:
             raise ValueError(f"--{name.replace('_', '-')} must be from {least} to {most}, not {value}")
     devices = ["auto", "cpu", "cuda"] if torch.cuda.is_available() else ["auto", "cpu"]
     if args.device not in devices:

@@ -278,7 +278,7 @@ def test_presets_are_defaults_that_flags_override(released_run, monkeypatch, cap
 
     paper = parse("--paper", "--steps", "7")
     assert paper == Args(paper=True, steps=7)
-    assert (paper.steps, paper.batch_size, paper.architecture, paper.pong_slack) == (7, 16, "paper", 1.5)
+    assert (paper.steps, paper.batch_size, paper.architecture, paper.slack) == (7, 16, "paper", None)
     resumed = parse("--resume", "--out", "run", "--steps", "7")
     assert resumed == Args(resume=True, out=released_run, steps=7)
     assert (resumed.steps, resumed.batch_size, resumed.frames) == (7, 2, Path("frames.npz"))
@@ -289,6 +289,22 @@ def test_presets_are_defaults_that_flags_override(released_run, monkeypatch, cap
         parse("--resume")
     with pytest.raises(AttributeError, match="stpes"):
         Args(stpes=7)
+
+
+@pytest.mark.parametrize("game, given, used", [("Pong", 2, 2), ("Pong", None, 1.5), ("Boxing", None, 1.25)])
+def test_the_schedule_gets_the_slack_that_is_given_or_the_papers(tmp_path, monkeypatch, game, given, used):
+    slacks = []
+    monkeypatch.setattr(space_moc, "schedule", lambda *figures: slacks.append(figures[-1]) or 0)
+    args = Args(game=game, slack=given, steps=1, batch_size=1, device="cpu")
+    space_moc.train(args, np.load(FRAMES)["frames"], tmp_path, None)
+    assert slacks == [used]
+
+
+def test_a_released_run_of_pong_keeps_its_slack(released_run):
+    checkpoint = space_moc.load_checkpoint(released_run)
+    checkpoint["args"] |= {"game": "Pong", "pong_slack": 1.5}
+    torch.save(checkpoint, released_run / "space.pt")
+    assert Args(resume=True, out=released_run).slack == 1.5
 
 
 @pytest.mark.parametrize("change", [{"architecture": "paper"}, {"game": "Boxing", "frames": None}])
