@@ -3,7 +3,7 @@
     python eclaire.py --network runs/<a run of ppo_scobot.py>/agent.pt
     python eclaire.py --network my_state_dict.pt --activation tanh --states my_inputs.npy
 
-Takes about two minutes for 50,000 states on one core, or less on more. Needs no sibling file.
+Takes a few minutes. Needs no sibling file.
 
 For each layer, learn rules from its activations to the network's decision. Re-express each of their premises as
 rules over the inputs. Pool them all: the most confident rule that holds decides.

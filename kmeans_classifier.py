@@ -246,7 +246,9 @@ def as_json(header: dict[str, Any], clusters: list[dict[str, Any]]) -> bytes:
 
 def draw_clusters(names: list[str], sizes: np.ndarray, examples: list[list[np.ndarray]]) -> bytes:
     """A PNG with a caption and a few glimpses for each cluster, in two columns."""
-    cell, side, caption_width, shown = 52, 48, 120, 6  # a glimpse is enlarged to `side` pixels, in a square cell
+    cell, side = 52, 48  # a glimpse is enlarged to `side` pixels, in a square cell
+    caption_width = 120
+    shown = 6  # glimpses
     column_width = caption_width + shown * cell + 8
     rows = math.ceil(len(names) / 2)
     sheet = Image.new("RGB", (2 * column_width, rows * cell), "white")

@@ -18,7 +18,6 @@ Shapes: N states, P predicates, E entities, T hops, R rules.
 """
 
 import argparse
-import codecs
 import contextlib
 import gc
 import io
@@ -492,7 +491,10 @@ class NSRL(nn.Module):
     def __init__(self, task: str, paper: bool) -> None:
         super().__init__()
         self.paper = paper
-        self.names = list(PREDICATES[: count_predicates(task)] if paper else derive(sample_states(task)))
+        if paper:
+            self.names = list(PREDICATES[: count_predicates(task)])
+        else:
+            self.names = list(derive(sample_states(task)))
         self.reasoner = Reasoner(len(self.names), ENTITIES, embed=not paper)
         self.head = Head() if paper else Power()
 
@@ -587,12 +589,17 @@ def play(
     if known is None:
         known = {}  # the policy in each state met so far: states recur
     while playing:
-        new = {envs[i].state: obs[i] for i in playing if envs[i].state not in known}
+        states = [envs[i].state for i in playing]
+        new = {}
+        for i, state in zip(playing, states, strict=True):
+            if state not in known:
+                new[state] = obs[i]
         if new:
-            matrices = torch.from_numpy(np.stack([new[state] for state in new]))
-            known.update(zip(new, log_policy(agent, matrices).numpy(), strict=True))
+            matrices = np.stack(list(new.values()))
+            logprobs = log_policy(agent, torch.from_numpy(matrices))
+            known.update(zip(new, logprobs.numpy(), strict=True))
 
-        scores = np.stack([known[envs[i].state] for i in playing])  # [playing, E * E]
+        scores = np.stack([known[state] for state in states])  # [playing, E * E]
         if rng is not None:
             scores = scores + rng.gumbel(size=scores.shape)  # the greatest is then a sample of the policy
         actions = scores.argmax(axis=1).tolist()
@@ -784,7 +791,8 @@ def chain_body(chain: list[str]) -> Body:
 
 
 def find_atoms(text: str) -> Body:
-    return tuple((name, variables.replace(",", "")) for name, variables in re.findall(ATOM, text))
+    atoms = re.findall(ATOM, text)
+    return tuple((name, variables.replace(",", "")) for name, variables in atoms)
 
 
 def clause(body: Body) -> str:
@@ -836,7 +844,8 @@ class Rules(nn.Module):
 
     def terms(self, obs: Tensor) -> Tensor:
         """What each rule adds to each move's score, [N, E, E, R]."""
-        return torch.stack([proofs(body, obs) for body in self.bodies], dim=-1) * self.weights
+        counts = [proofs(body, obs) for body in self.bodies]
+        return self.weights * torch.stack(counts, dim=-1)
 
     def forward(self, obs: Tensor) -> Tensor:
         return self.terms(obs).sum(dim=-1)
@@ -935,7 +944,8 @@ def deciding_rules(agent: NSRL, task: str, visited: Tensor, count: int) -> tuple
     decided: Counter[Body] = Counter()
     confidences: dict[Body, list[float]] = defaultdict(list)
     for state, action, times in zip(states, moves, visits.tolist(), strict=True):
-        body, confidence = cause(agent, task, state[None], *divmod(action, ENTITIES))
+        x, y = divmod(action, ENTITIES)
+        body, confidence = cause(agent, task, state[None], x, y)
         decided[body] += times
         confidences[body].append(confidence)
 
@@ -966,7 +976,8 @@ def surest_rules(agent: NSRL, visited: Tensor, count: int) -> Rules:
     for hops in range(1, HOPS + 1):
         for chain in itertools.product(range(len(agent.names)), repeat=hops):
             body = chain_body([agent.names[predicate] for predicate in chain])
-            weights[tuple(dict.fromkeys(body))] += attention.on_chain(chain).mean().item()
+            body = tuple(dict.fromkeys(body))  # each atom once
+            weights[body] += attention.on_chain(chain).mean().item()
     bodies = sorted(weights, key=lambda body: -weights[body])[:count]
     return Rules(bodies, [weights[body] for body in bodies])
 
@@ -1103,7 +1114,8 @@ def explain(agent: nn.Module, task: str, obs: np.ndarray, x: int, y: int, names:
     """The rule that adds most to the score of Move(x, y), and the bindings of its variables that prove it."""
     state = torch.from_numpy(obs)[None]
     if isinstance(agent, Rules):
-        body = agent.bodies[int(agent.terms(state)[0, x, y].argmax())]
+        terms = agent.terms(state)[0, x, y]  # [R]
+        body = agent.bodies[int(terms.argmax())]
     elif isinstance(agent, NSRL) and not agent.paper:
         body, _ = cause(agent, task, state, x, y)
     else:
@@ -1114,7 +1126,8 @@ def explain(agent: nn.Module, task: str, obs: np.ndarray, x: int, y: int, names:
         return ["No rule proves it."]
     lines = [clause(body), "1 proof:" if len(bindings) == 1 else f"{len(bindings)} proofs:"]
     for binding in bindings[:PROOFS_SHOWN]:
-        lines.append("  " + ", ".join(f"{variable} = {names[entity]}" for variable, entity in binding.items()))
+        pairs = [f"{variable} = {names[entity]}" for variable, entity in binding.items()]
+        lines.append("  " + ", ".join(pairs))
     if len(bindings) > PROOFS_SHOWN:
         lines.append("  ...")
     return lines
@@ -1209,9 +1222,11 @@ def read_training(path: Path) -> dict[str, Any]:
 
 def read_rules(path: Path | str, task: str | None) -> tuple[nn.Module, Any, Any]:
     """A line such as `task: ON`, and then a rule on each line. # begins a comment."""
-    data = Path(path).read_bytes()
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    text = unicodedata.normalize("NFC", data.decode(encoding, errors="replace"))  # ≠ can be saved as two characters
+    try:
+        text = Path(path).read_text("utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not text, or was not saved as UTF-8") from None
+    text = unicodedata.normalize("NFC", text)  # ≠ can be saved as two characters
     bodies = []
     weights = []
     for number, commented in enumerate(text.splitlines(), 1):

@@ -112,6 +112,7 @@ FAMILIES_UNTIL = 0.6  # ... ever fewer families breed
 GROWTH_UNTIL = 0.75  # ... a child may be longer than its parent
 CHILDREN_UNTIL = 0.93  # ... there are children; the rest makes sure of the winner
 TRIAL_GAMES = 5  # that the winner plays without each of its rules
+FIRST_GAMES, FIRST_STEPS = 3, 500  # that give the first sample
 ROUND = 200  # steps of each emulator, after which the sample is renewed
 SAVE_SECONDS = 10
 SAMPLE = 3000  # states of recent games, on which mutations are tried before they play
@@ -664,12 +665,14 @@ class Search:
     def first_states(self, player: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> list[np.ndarray]:
         """The beginnings of a few games, to take the first numbers from."""
         features, _ = self.envs.reset()
-        actions, states = np.full(EMULATORS, -1), []
-        actions[:REPLAYS] = 0
-        for _ in range(500):
-            actions[:REPLAYS] = player(features[:REPLAYS], actions[:REPLAYS])
+        playing = slice(FIRST_GAMES)
+        actions = np.full(EMULATORS, -1)  # paused
+        actions[playing] = 0
+        states = []
+        for _ in range(FIRST_STEPS):
+            actions[playing] = player(features[playing], actions[playing])
             features, *_ = self.envs.step(actions)
-            states += list(features[:REPLAYS])
+            states += list(features[playing])
         self.steps += len(states)
         return states
 
@@ -683,8 +686,7 @@ class Search:
         """The action in each state of the sample."""
         used = rules.features_used(lists)
         columns = [self.focus.features.index(feature) for feature in used]
-        policy = rules.Policy(RuleFile({"game": self.focus.game}, lists), used, self.focus.actions)
-        return policy(self.sample[:, columns])
+        return self.problem.policy(lists)(self.sample[:, columns])
 
     def tidy(self, lists: Lists) -> Lists:
         """Without the parts that change no decision in the sample."""
@@ -698,7 +700,8 @@ class Search:
         """Try mutations in turn, and keep those that bring the rules closer to the network."""
 
         def merit(lists: Lists) -> float:
-            agreement = self.advice[np.arange(len(self.sample)), self.decisions(lists)].mean()
+            states = np.arange(len(self.sample))
+            agreement = self.advice[states, self.decisions(lists)].mean()
             return agreement - ADVICE_PRICE * cost(lists)
 
         best = merit(lists)
@@ -857,8 +860,8 @@ def choose_winner(args: Args, problem: "Problem", population: Population) -> tup
     winner = finalists[0] if finalists else problem.given
     games = int(np.clip(args.total_timesteps // 50_000, 4, 12))
     seed = args.seed + relations.EVALUATION_SEEDS  # neither the search nor the final evaluation plays these
-    given, _ = problem.score(problem.given, games, seed, args.workers)
-    found, _ = problem.score(winner, games, seed, args.workers)
+    given = problem.score(problem.policy(problem.given), games, seed, args.workers)
+    found = problem.score(problem.policy(winner), games, seed, args.workers)
     print(f"Your rules. {given.summary()}")
     print(f"The best found. {found.summary()}")
     if not clearly_better(found, given):
@@ -876,24 +879,34 @@ def without_each(lists: Lists) -> list[Lists]:
     return policies
 
 
-def prune(args: Args, problem: "Problem", lists: Lists, price: float) -> tuple[Lists, list[Returns], int]:
-    """Delete the rules that new games do not miss. Also gives the returns with all and without each, and the steps."""
+class Pruned(NamedTuple):
+    lists: Lists
+    with_all: Returns
+    without_each: list[Returns]
+    steps: int  # that chose the rules
+
+
+def prune(args: Args, problem: "Problem", winner: Lists, price: float) -> Pruned:
+    """Delete the rules that new games do not miss."""
     seed = args.seed + 2 * relations.EVALUATION_SEEDS  # games that are played nowhere else
     played: dict[Lists, Returns] = {}
 
     def worth(lists: Lists) -> float:
         if lists not in played:
-            played[lists], _ = problem.score(lists, TRIAL_GAMES, seed, args.workers)
-        stalled = any(played[lists].cut_off) and lists != winner
-        return -math.inf if stalled else fmean(played[lists]) - price * cost(lists)
+            played[lists] = problem.score(problem.policy(lists), TRIAL_GAMES, seed, args.workers)
+        if any(played[lists].cut_off) and lists != winner:  # the deletion may have made it stall
+            return -math.inf
+        return fmean(played[lists]) - price * cost(lists)
 
     while True:
-        winner = lists
-        lists = max([*without_each(winner), winner], key=worth)  # of equals, the shorter
-        if lists == winner or problem.given:  # a user's rules have been judged as they are
+        best = max([*without_each(winner), winner], key=worth)  # of equals, the shorter
+        if best == winner or problem.given:  # a user's rules have been judged as they are
             break
-    steps = 0 if problem.given else sum(sum(returns.lengths) for returns in played.values())
-    return winner, [played[trial] for trial in (winner, *without_each(winner))], steps
+        winner = best
+
+    steps = sum(sum(returns.lengths) for returns in played.values())
+    without = [played[shorter] for shorter in without_each(winner)]
+    return Pruned(winner, played[winner], without, 0 if problem.given else steps)
 
 
 # ---- The problem that the arguments set ----
@@ -908,10 +921,14 @@ class Problem(NamedTuple):
     given: Lists  # the user's rules, if any
     comment: str  # of their file
 
-    def score(self, lists: Lists, games: int, seed: int, workers: int | None) -> tuple[Returns, rules.Policy]:
-        focus = replace(self.focus, features=rules.features_used(lists))
-        policy = rules.Policy(RuleFile({"game": focus.game}, lists), focus.features, focus.actions)
-        return relations.score(focus, policy, games, seed, workers), policy
+    def policy(self, lists: Lists) -> rules.Policy:
+        """A function of just the features that the rules use."""
+        file = RuleFile({"game": self.focus.game}, lists)
+        return rules.Policy(file, rules.features_used(lists), self.focus.actions)
+
+    def score(self, policy: rules.Policy, games: int, seed: int, workers: int | None) -> Returns:
+        focus = replace(self.focus, features=policy.features)
+        return relations.score(focus, policy, games, seed, workers)
 
     def file(self, lists: Lists, folder: Path, seed: int) -> RuleFile:
         header = {key: value for key, value in self.focus.saved_in(folder).items() if value}
@@ -1114,8 +1131,11 @@ def train(args: Args, problem: Problem, out: Path) -> tuple[Population, dict[str
                     search.step()
             search.renew_sample()
             bar.update(min(search.steps, args.total_timesteps) - bar.n)
-            if search.games and time.perf_counter() - start < figures["train_seconds"] + SAVE_SECONDS:
+            seconds = time.perf_counter() - start
+            if search.games and seconds < figures["train_seconds"] + SAVE_SECONDS:
                 continue
+
+            # Report and save.
             if population.members:
                 leader = population.ranking()[0]
                 returns, size = list(leader.returns), rules.size(leader.lists)
@@ -1124,19 +1144,21 @@ def train(args: Args, problem: Problem, out: Path) -> tuple[Population, dict[str
                 writer.add_scalar("rules/numbers", size["numbers"], search.steps)
                 bar.set_postfix_str(f"{size['rules']} rules score {np.mean(returns):.1f} in {len(returns)} games")
                 save_rules(out, problem.file(problem.given or leader.lists, out, args.seed))  # yours stay until beaten
-            figures |= {"steps": search.steps, "train_seconds": time.perf_counter() - start}
+            figures |= {"steps": search.steps, "train_seconds": seconds}
             save_search(out, args, population, figures)
     return population, figures
 
 
 def describe(policy: rules.Policy, without: list[Returns]) -> list[dict[str, Any]]:
     """For each rule of a policy that has played: how often it decided, and the returns without it."""
+    trials = iter(without)
     parts = []
-    for (_, listed, _), fired in zip(policy.file.lists, policy.fired, strict=False):
-        for rule, count in zip(listed, fired, strict=False):
-            share = count / max(fired.sum(), 1)
-            parts.append({"rule": rules.rule_text(rule), "share": share})
-    return [part | {"without": returns.figures()} for part, returns in zip(parts, without, strict=True)]
+    for rule_list, fired in zip(policy.file.lists, policy.fired, strict=False):
+        shares = fired / max(fired.sum(), 1)
+        for rule, share in zip(rule_list.rules, shares, strict=False):
+            returns = next(trials)
+            parts.append({"rule": rules.rule_text(rule), "share": share, "without": returns.figures()})
+    return parts
 
 
 def note(part: dict[str, Any]) -> str:
@@ -1186,13 +1208,15 @@ def main(args: Args) -> None:
         population, figures = train(args, problem, out)
         start = time.perf_counter()
         winner, steps = choose_winner(args, problem, population)
-        winner, (with_all, *without), pruning_steps = prune(args, problem, winner, population.price)
+        winner, with_all, without, pruning_steps = prune(args, problem, winner, population.price)
         figures["steps"] += steps + pruning_steps
         figures["train_seconds"] += time.perf_counter() - start
+
         file = problem.file(winner, out, args.seed)
         save_rules(out, file)
         save_smaller(out, args, problem, population, winner)
-        returns, policy = problem.score(winner, args.eval_episodes, args.seed, args.workers)
+        policy = problem.policy(winner)
+        returns = problem.score(policy, args.eval_episodes, args.seed, args.workers)
         parts = describe(policy, without) if returns else []
         save_results(out, args, **rules.size(winner), **returns.figures(), parts=parts, **figures)
     print(rules.to_text(file, [note(part) for part in parts]))

@@ -505,7 +505,8 @@ def parse_setting(text: str, header: dict[str, Any]) -> None:
         raise ValueError(f"{key} is given twice")
     try:
         unquoted = json.loads(value) if value.startswith('"') else value
-        table[key] = finite(float(unquoted)) if types[key] is float else types[key](unquoted)
+        converted = types[key](unquoted)
+        table[key] = finite(converted) if types[key] is float else converted
     except ValueError:
         raise ValueError(f"{key} cannot be {value[:40]!r}") from None
     if key == "format" and header.pop(key) != FORMAT:
@@ -532,10 +533,12 @@ def from_text(text: str) -> RuleFile:
                 parse_setting(code, header)
                 file_comments += comments
             elif code.startswith("["):
-                lists.append((list_name(code[1:].removesuffix("]")), [], comment))
+                name = list_name(code[1:].removesuffix("]"))
+                lists.append((name, [], comment))
             else:
                 lists = lists or [("", [], "")]  # a lone list needs no name
-                lists[-1][1].append(replace(parse_rule(code), comment=comment, place=place))
+                _, rules, _ = lists[-1]
+                rules.append(replace(parse_rule(code), comment=comment, place=place))
         comments = []
     whole = tuple(RuleList(name, tuple(rules), comment) for name, rules, comment in lists)
     return RuleFile(header, whole, "\n".join(file_comments + comments).strip("\n"))
@@ -617,7 +620,8 @@ def read_rules(tables: list[Any], prefix: str = "") -> tuple[Rule, ...]:
             table = checked(table, {"if": list, "then": str}, {"comment": str, "confidence": float})
             conditions = tuple(map(read_condition, table["if"]))
         confidence = f"confidence {table['confidence']}" if "confidence" in table else ""
-        rules.append(Rule(conditions, table["then"].strip(), table.get("comment", confidence), place))
+        comment = table.get("comment", confidence)
+        rules.append(Rule(conditions, table["then"].strip(), comment, place))
     return tuple(rules)
 
 

@@ -196,6 +196,8 @@ def table1(paper: bool) -> Stages:
             if source == "pixels":
                 command += f" --detector pretrained/{game}"
             jobs.append([(name, command), *eclaire(f"{name}-eclaire", name, ("rules",))])
+    averse = "ppo_scobot.py --game Boxing --focus @table1-boxing-pruned/focus.toml --total-timesteps 1000000"
+    jobs.append([("table1-boxing-pruned-averse", averse)])
     return [focuses, jobs]
 
 

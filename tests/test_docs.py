@@ -37,7 +37,7 @@ def commands(page):
 def test_the_commands_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(tracker, "MAX_FRAMES", 2000)
-    for name, value in dict(EMULATORS=2, REPLAYS=1, SAMPLE=200, TRIAL_GAMES=1).items():
+    for name, value in dict(EMULATORS=2, REPLAYS=1, FIRST_GAMES=1, SAMPLE=200, TRIAL_GAMES=1).items():
         monkeypatch.setattr(refine_rules, name, value)
     (tmp_path / "pretrained").symlink_to(PRETRAINED)
     for script, *flags in commands(page):

@@ -394,7 +394,7 @@ def test_a_released_rules_txt_plays_as_its_agent_did():
     torch.testing.assert_close(written(states), blocks.load(ON_CHAINS)[0](states))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_rules_as_people_type_them(tmp_path, encoding):
     typed = "# mine\r\n\r\n Task : on\r\n2.5 move(x, y) :- top(x) and GOALON(x,y), x != y.  # last\r\nMove(X,Y)←On(X,Y)"
     typed += " ∧ X =\u0338 Y"  # ≠ as two characters
@@ -408,6 +408,7 @@ def test_rules_as_people_type_them(tmp_path, encoding):
     "text, message",
     [
         ("task: ON", "has no rules"),
+        ("task: ON\n# caf\xe9", "not saved as UTF-8"),
         ("Move(X,Y) <- Top(X)", "must begin with task"),
         ("task: ON\nTop(X)", "line 2: a rule reads like"),
         ("task: ON\nMove(X,Y) <- Clear(X)", "Clear is no predicate"),
@@ -422,7 +423,7 @@ def test_rules_as_people_type_them(tmp_path, encoding):
     ],
 )
 def test_bad_rules(tmp_path, text, message):
-    (tmp_path / "rules.txt").write_text(text)
+    (tmp_path / "rules.txt").write_text(text, "latin-1")
     with pytest.raises(ValueError, match=f"rules.txt.*{message}"):
         blocks.load(tmp_path / "rules.txt")
 

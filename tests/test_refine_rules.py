@@ -73,7 +73,7 @@ def games_of(population):
 @pytest.fixture
 def small(monkeypatch):
     """A few short games at a time."""
-    for name, value in dict(EMULATORS=3, REPLAYS=1, HEATS=(80,), SAMPLE=200, TRIAL_GAMES=1).items():
+    for name, value in dict(EMULATORS=3, REPLAYS=1, FIRST_GAMES=1, HEATS=(80,), SAMPLE=200, TRIAL_GAMES=1).items():
         monkeypatch.setattr(refine_rules, name, value)
     monkeypatch.setattr(relations.tracker, "MAX_FRAMES", 4 * 170)
 
@@ -252,7 +252,7 @@ def test_mutations_stay_plain_and_readable(seed):
 
 
 def test_it_learns_to_return_the_ball(tmp_path, monkeypatch):
-    for name, value in dict(EMULATORS=4, REPLAYS=1, HEATS=(150,), SAMPLE=500).items():
+    for name, value in dict(EMULATORS=4, REPLAYS=1, FIRST_GAMES=1, HEATS=(150,), SAMPLE=500).items():
         monkeypatch.setattr(refine_rules, name, value)
     monkeypatch.setattr(relations.tracker, "MAX_FRAMES", 4 * 400)
     args = Args(policy=PRETRAINED / "Pong/agent.pt", total_timesteps=8000, max_rules=3, workers=1)
@@ -328,7 +328,7 @@ def test_your_rules_come_back_whole_unless_they_are_beaten(tmp_path, small, caps
 def test_new_games_decide_whether_your_rules_are_beaten(given, found, winner):
     played = {lists("OTHERWISE FIRE"): given, lists("OTHERWISE UP"): found}
     population = population_of(*((policy, [0.0]) for policy in played))
-    problem = SimpleNamespace(given=lists("OTHERWISE FIRE"), score=lambda policy, *_: (played[policy], None))
+    problem = SimpleNamespace(given=lists("OTHERWISE FIRE"), policy=played.get, score=lambda games, *_: games)
     assert refine_rules.choose_winner(Args(), problem, population) == (lists(f"OTHERWISE {winner}"), 4)
 
 
@@ -336,12 +336,12 @@ def test_only_rules_that_pay_their_price_stay():
     def score(policy, *_):
         pressed = {rule.action for rule in rules.all_rules(policy)}
         total = 10 * ("UP" in pressed) + 2 * ("DOWN" in pressed) - ("LEFT" in pressed)
-        return returns(total, cut_off="FIRE" not in pressed), None
+        return returns(total, cut_off="FIRE" not in pressed)
 
     whole = lists("IF a > 0 THEN LEFT\nIF b > 0 THEN UP\nIF c > 0 THEN DOWN\nOTHERWISE FIRE")
-    problem = SimpleNamespace(given=(), score=score)
+    problem = SimpleNamespace(given=(), policy=lambda lists: lists, score=score)
     # A rule and its two numbers cost 3.
-    winner, (with_all, *without), _ = refine_rules.prune(Args(), problem, whole, price=1)
+    winner, with_all, without, _ = refine_rules.prune(Args(), problem, whole, price=1)
     assert winner == lists("IF b > 0 THEN UP\nOTHERWISE FIRE")
     assert with_all == [10]
     assert without == [[0], [10]]  # but without FIRE, the game stalls
