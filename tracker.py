@@ -444,7 +444,7 @@ def ram_decoder(game: str) -> Any:
     except ImportError as error:
         raise ValueError(
             f"OCAtari cannot be imported ({error.__context__ or error}). If libGL or glib is missing, run "
-            "`apt-get install libgl1 libglib2.0-0`, or use `uv run`, which installs OpenCV without them"
+            "`apt-get install libgl1 libglib2.0-0`, or install with uv, which takes OpenCV without them"
         ) from None
     spec = importlib.util.find_spec(f"ocatari.ram.{game.lower()}")
     if spec is None or spec.loader is None:

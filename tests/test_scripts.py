@@ -7,6 +7,7 @@ import shlex
 import shutil
 import tomllib
 from functools import cache
+from importlib import metadata
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,6 +17,7 @@ import torch
 from conftest import FIXTURES, PRETRAINED, ROOT, TINY_PPO, results, run, run_here
 from filelock import FileLock
 from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 import relations
 import rules
@@ -88,6 +90,19 @@ def test_the_package_has_every_script_and_the_same_requirements():
     (pin,) = pinned_torch.specifier
     assert pin.operator == "==" and pin.version in torch_range.specifier
     assert "2.10.0" in torch_range.specifier and "2.9.1" not in torch_range.specifier
+
+
+def test_uv_installs_all_that_ocatari_needs():
+    def named(lines):
+        required = map(Requirement, lines)
+        return {canonicalize_name(needed.name): needed.specifier for needed in required if not needed.marker}
+
+    uv = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["uv"]
+    (declared,) = uv["dependency-metadata"]
+    expected = named(metadata.requires("ocatari"))
+    expected["opencv-python-headless"] = expected.pop("opencv-python")
+    assert declared["version"] == metadata.version("ocatari")
+    assert named(declared["requires-dist"]) == expected
 
 
 # ---- The copies ----
