@@ -456,7 +456,7 @@ class Report:
             (solved_at("steps", "selection_steps"), ""),
             (lambda run: run["curve"][-1]["returns"].count(SOLVED), "d"),
             (lambda run: run["returns"].count(SOLVED), "d"),
-            (score, ".0f"),
+            (lambda run: run["late_start_returns"].count(SOLVED), "d"),
             (lambda run: np.mean(run["untrained_meta_returns"]), ".0f"),
             (agreement, ""),
         ]
@@ -469,8 +469,8 @@ class Report:
         for name, label in agents:
             cells = [self.one_or_each(f"montezuma-{name}", get, form) for get, form in columns]
             rows.append([label, *cells])
-        header = "Agent|Steps until 27 score 400|With the evaluations' steps|400s, last agent|400s, kept agent|Score"
-        header += "|Untrained meta-controller|Agreement"
+        header = "Agent|Steps until 27 score 400|With the evaluations' steps|400s, last agent|400s, kept agent"
+        header += "|400s, late starts|Untrained meta-controller|Agreement"
         return markdown(header, rows)
 
     def speed(self) -> str:
