@@ -658,6 +658,7 @@ class PixelObjects:
 
         if self.classifier.offsets.any():
             boxes += self.classifier.offsets[nearest]
+            boxes[..., 2:] = boxes[..., 2:].clip(min=0)  # an offset may shrink a small box past nothing
             boxes = np.round(2 * boxes) / 2  # a sprite lies on whole pixels, and its centre at most half way between
         x, y, width, height = boxes.transpose(2, 0, 1)
         red, green, blue = self.classifier.colours[nearest].transpose(2, 0, 1)

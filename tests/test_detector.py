@@ -75,6 +75,17 @@ def test_alignment_moves_boxes_to_the_true_ones_and_gives_their_orientation(fold
     assert set(seen[True].orientation[player]) == {4} and not seen[False].orientation.any()
 
 
+def test_an_offset_cannot_turn_a_box_inside_out(folder):
+    saved = cluster(folder)
+    for line in saved["clusters"]:
+        line["offset"] = [0, 0, 0, -30]
+    (folder / "classifier.json").write_text(json.dumps(saved))
+    seen, _ = tracker.PixelObjects("Pong", folder).in_frames(np.load(FRAMES)["frames"][:, 0])
+    assert seen.height.min() == 0
+    eval_detector.main(eval_detector.Args(folder, frames=FRAMES, out=folder / "scores"))  # which draws the boxes
+    assert results(folder / "scores")["f_score"] > 0.9
+
+
 @pytest.mark.parametrize("align, most", [(False, 2), (True, 1)])
 def test_alignment_tracks_no_more_of_a_class_than_the_labels_have(folder, monkeypatch, align, most):
     monkeypatch.setattr(kmeans_classifier, "most_at_once", lambda frame: 2)
