@@ -155,8 +155,9 @@ def plain() -> Stages:
     jobs = []
     for game, seed in itertools.product(report.PUBLISHED, SEEDS):
         jobs.append([(f"plain-{game.lower()}-{seed}", f"refine_rules.py --game {game} --seed {seed}")])
-    for game in GAMES:
-        jobs.append([(f"plain-{game.lower()}-advised", f"refine_rules.py --policy pretrained/{game}/agent.pt")])
+    for game, seed in itertools.product(report.ADVISED, SEEDS):
+        command = f"refine_rules.py --policy pretrained/{game}/agent.pt --seed {seed}"
+        jobs.append([(f"advised-{game.lower()}-{seed}", command)])
     jobs.append([(report.shipped("Kangaroo"), "play.py --policy pretrained/Kangaroo/rules.txt")])
     return [jobs]
 
