@@ -1120,7 +1120,7 @@ def draw(screen: np.ndarray, tracks: np.ndarray, labels: list[str], scale: int =
 
 
 def as_gif(images: list[Image.Image]) -> bytes:
-    first, *rest = (image.quantize(method=Image.Quantize.FASTOCTREE) for image in images)  # the default is slow
+    first, *rest = images
     file = io.BytesIO()
     first.save(file, "GIF", save_all=True, append_images=rest, duration=70, loop=0)  # about the game's own speed
     return file.getvalue()
@@ -1178,7 +1178,8 @@ def watch(games: TrackedGames, steps: int, seed: int) -> tuple[list[Image.Image]
         for slot in np.flatnonzero((now.present > 0) & (now.age == 0)):
             numbers[slot] = numbers.max() + 1
         labels = [f"{name} #{number}" for name, number in zip(classes, numbers, strict=True)]
-        images.append(draw(ale.getScreenRGB(), games.tracks[:, 0], labels))
+        image = draw(ale.getScreenRGB(), games.tracks[:, 0], labels)
+        images.append(image.quantize(method=Image.Quantize.FASTOCTREE))  # a quarter of the memory; the default is slow
         games.step({0: actions[rng.integers(len(actions))]})
         if ale.game_over():
             games.reset([0])
