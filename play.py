@@ -670,7 +670,7 @@ def report(policy: Policy, focus: Focus, seed: int, args: Args, trace: TextIO | 
         "game": focus.game,
         "variant": focus.variant._asdict(),
         "hidden": focus.hidden,
-        "detector": focus.detector,
+        "detector": focus.saved_in(Path())["detector"],  # from here, so that the file names no home folder
         "seed": seed,
         **returns.figures(),
         "actions": recorder.shares(),

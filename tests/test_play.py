@@ -329,3 +329,9 @@ def test_sigterm_ends_a_streaming_trace_in_one_line(tmp_path):
         errors = process.stderr.read()
     assert process.returncode == 1 and errors.endswith("Interrupted.\n") and "Traceback" not in errors
     assert not list((tmp_path / "run").glob("[!.]*"))
+
+
+def test_the_detector_is_recorded_from_the_working_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(PRETRAINED)
+    play.main(play.Args(policy=PRETRAINED / "Pong/rules.txt", detector=PRETRAINED / "Pong", episodes=0, out=tmp_path))
+    assert results(tmp_path)["detector"] == "Pong"
